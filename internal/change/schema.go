@@ -1,0 +1,67 @@
+package change
+
+import "slices"
+
+// Name is a table's name in its source, unquoted.
+type Name struct {
+	Schema string `json:"schema"`
+	Table  string `json:"table"`
+}
+
+func (n Name) String() string { return n.Schema + "." + n.Table }
+
+// Column is one column of a table.
+type Column struct {
+	Name string `json:"name"`
+	// ID is the source's number for the column. Where the source has such
+	// numbers, it survives a rename and differs after a drop and an add.
+	ID   int  `json:"id"`
+	Type Type `json:"type"`
+	// Native is the type as the source spells it.
+	Native string `json:"native"`
+}
+
+// Schema describes a table at one time. It is never changed once shared, so
+// its address can key a decoding plan.
+type Schema struct {
+	Name Name `json:"name"`
+	// ID is the source's identity for the table, under which its log reports changes.
+	ID      string   `json:"id"`
+	Columns []Column `json:"columns"`
+	// Key holds the positions of the columns that are unique after every
+	// change. Without one, the table is a multiset of whole rows.
+	Key []int `json:"key,omitempty"`
+	// Stamp holds the catalog facts by which the source notices changes that
+	// leave no event. Only the source reads it.
+	Stamp string `json:"stamp,omitempty"`
+}
+
+// Identity returns the columns that tell rows apart: the key, or else all of them.
+func (s *Schema) Identity() []int {
+	if len(s.Key) > 0 {
+		return s.Key
+	}
+	all := make([]int, len(s.Columns))
+	for i := range all {
+		all[i] = i
+	}
+	return all
+}
+
+// Extends reports whether s has old's key, and old's columns followed by none or more.
+func (s *Schema) Extends(old *Schema) bool {
+	return len(s.Columns) >= len(old.Columns) && slices.Equal(s.Key, old.Key) &&
+		slices.EqualFunc(s.Columns[:len(old.Columns)], old.Columns, func(a, b Column) bool {
+			return a.Name == b.Name && a.ID == b.ID && a.Type.Equal(b.Type)
+		})
+}
+
+// SameShape reports whether the two have the same columns and key.
+func (s *Schema) SameShape(other *Schema) bool {
+	return len(s.Columns) == len(other.Columns) && s.Extends(other)
+}
+
+// Equal reports whether nothing differs between the two.
+func (s *Schema) Equal(other *Schema) bool {
+	return s.Name == other.Name && s.ID == other.ID && s.Stamp == other.Stamp && s.SameShape(other)
+}
