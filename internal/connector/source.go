@@ -113,18 +113,18 @@ const BatchBytes = 512 << 10
 type Sink interface {
 	// Begin opens a transaction. A position covers it unless that position is Before at.
 	Begin(at change.Position, committed time.Time) error
-	// Batch returns the batch to which the table's next change is appended: one
-	// row, or a Before row and its Update. It is nil if the change is not
-	// wanted. Columns of its schema that the log does not have yet are NULL.
-	Batch(table string) (*change.Batch, error)
-	// Drifted reports that the log's columns do not fit the batch's schema. The
-	// caller then asks for the batch again, and calls Fail with a change.Reload
-	// fault if they still do not fit.
+	// Batches returns the batches, one for each copy that wants it, to which the
+	// table's next change is appended: one row, or a Before row and its Update.
+	// Columns of a batch's schema that the log does not have yet are NULL.
+	Batches(table string) ([]*change.Batch, error)
+	// Drifted reports that the log's columns do not fit a batch's schema. The
+	// caller then asks for the batches again, and calls Fail with a change.Reload
+	// fault for each that still does not fit.
 	Drifted(table string) error
 	// Truncate empties a table.
 	Truncate(table string) error
-	// Fail gives up on one table. A half-written row does no harm.
-	Fail(table string, fault error) error
+	// Fail gives up on the copy that b feeds. A half-written row does no harm.
+	Fail(b *change.Batch, fault error) error
 	// Commit closes the transaction. A stream from through starts with the next one.
 	Commit(through change.Position) error
 	// Idle reports, between transactions, that everything up to through has

@@ -53,7 +53,7 @@ type Copy struct {
 
 // Stager stores the rows of one chunk.
 type Stager interface {
-	// Write keeps no reference to b, and may overwrite its cells.
+	// Write neither changes b nor keeps it.
 	Write(ctx context.Context, b *change.Batch) error
 	// Finish makes the rows durable.
 	Finish(ctx context.Context) (Staged, error)
@@ -73,8 +73,8 @@ type Txn interface {
 	// removes every copy. It fails with a change.Reload fault if they are gone.
 	Replace(ctx context.Context, s *change.Schema, staged []Staged) error
 	// Write applies changes in order. Their schema equals or extends the
-	// table's. It keeps no reference to b, and may overwrite its cells. It fails
-	// with a change.Reload fault if no old row can fill an Unchanged cell.
+	// table's. It neither changes b nor keeps it. It fails with a change.Reload
+	// fault if no old row can fill an Unchanged cell.
 	Write(ctx context.Context, b *change.Batch) error
 	// Abandon forgets all that this transaction did to a table.
 	Abandon(table change.Name)

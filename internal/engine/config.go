@@ -32,19 +32,17 @@ type Rules interface {
 // Forever is the value of Config.Retries that never gives up.
 const Forever = -1
 
-// Config describes a pipeline. The caller opens and closes its source and target.
+// Config describes a pipeline. The caller opens and closes its source and targets.
 type Config struct {
-	Name   string
-	Source connector.Source
-	Target connector.Target
-	Rules  Rules
-	Load   LoadType
+	Name    string
+	Source  connector.Source
+	Targets []Destination
+	Rules   Rules
+	Load    LoadType
 	// Once ends the run when it has caught up with the source as of its start.
 	Once bool
 	// MayNarrow allows the rules to select fewer tables than the last run's did.
 	MayNarrow bool
-	// Interval is the least time between commits.
-	Interval time.Duration
 	// Retries is how many passing failures in a row are tried again, or Forever.
 	Retries int
 	// Memory is the bytes that rows on their way to the target may take.
@@ -54,6 +52,15 @@ type Config struct {
 	// Workers is the number of chunks that load at once.
 	Workers int
 	Log     *slog.Logger
+}
+
+// Destination is one of a pipeline's targets.
+type Destination struct {
+	// Address is safe to print.
+	Address string
+	Target  connector.Target
+	// Interval is the least time between commits.
+	Interval time.Duration
 }
 
 // State is what a table is doing.
@@ -67,6 +74,7 @@ const (
 	Streaming  State = "streaming"   // following the log
 	Loaded     State = "loaded"      // copied whole, and not following the log
 	Paused     State = "paused"      // following the log once the pipeline runs again
+	Recovering State = "recovering"  // waiting for its source or target to answer again
 	Stopped    State = "stopped"     // waiting for the user
 	Dropped    State = "dropped"     // gone from the source; its copy stays
 )
@@ -78,8 +86,9 @@ type Report struct {
 	Tables   []TableReport     `json:"tables"`
 }
 
-// TableReport is the state of one table.
+// TableReport is the state of one table in one target.
 type TableReport struct {
+	Target  string            `json:"target"`
 	Table   string            `json:"table"`
 	State   State             `json:"state"`
 	Capture connector.Capture `json:"capture,omitempty"`
