@@ -11,7 +11,7 @@ type Digest struct {
 
 // Add counts every row of b.
 func (d *Digest) Add(b *Batch) {
-	all := (&Schema{Columns: b.Schema.Columns}).Identity()
+	all := b.Schema.All()
 	var buf []byte
 	for row := range b.Len() {
 		buf = b.AppendIdentity(buf[:0], row, all)

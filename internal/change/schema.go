@@ -41,6 +41,11 @@ func (s *Schema) Identity() []int {
 	if len(s.Key) > 0 {
 		return s.Key
 	}
+	return s.All()
+}
+
+// All returns the position of every column.
+func (s *Schema) All() []int {
 	all := make([]int, len(s.Columns))
 	for i := range all {
 		all[i] = i

@@ -1,0 +1,152 @@
+package lake
+
+import (
+	"context"
+	"math/bits"
+	"slices"
+
+	"github.com/RoaringBitmap/roaring/v2"
+
+	"github.com/tailrace/tailrace/internal/lake/datafile"
+)
+
+const (
+	// fanIn files of about one size are merged into one, so that each row is
+	// rewritten only a few times and few small files exist.
+	fanIn = 8
+	// Files are small below these.
+	smallBytes = 32 << 20
+	smallRows  = 500_000
+	// mergeBytes bounds one compaction.
+	mergeBytes = 128 << 20
+)
+
+// compaction rewrites some files beside the stream of commits.
+type compaction struct {
+	from []part
+	to   []datafile.Info
+	done bool
+}
+
+// pickFiles returns the files to rewrite next, if any.
+func pickFiles(files []File, rewrite bool) []File {
+	small := int64(smallBytes)
+	if rewrite {
+		small /= 8 // every later delete would rewrite the larger file
+	}
+	var tiers [8][]File
+	for _, f := range files {
+		if f.Rows <= 0 {
+			continue
+		}
+		if size := liveBytes(f); size < small && f.Rows-f.Dead < smallRows {
+			tier := bits.Len64(uint64(size>>16)) / 3
+			tiers[tier] = append(tiers[tier], f)
+		}
+	}
+	for _, tier := range tiers {
+		if len(tier) < fanIn {
+			continue
+		}
+		var size int64
+		for i, f := range tier {
+			if size += liveBytes(f); size > mergeBytes {
+				return tier[:i]
+			}
+		}
+		return tier
+	}
+	// A file is purged when a third of it is dead weight for every reader.
+	for _, f := range files {
+		if f.Dead > 0 && (rewrite || 3*f.Dead > f.Rows && f.Size-liveBytes(f) > 1<<20) {
+			return []File{f}
+		}
+	}
+	return nil
+}
+
+func liveBytes(f File) int64 {
+	return int64(float64(f.Size) * float64(f.Rows-f.Dead) / float64(f.Rows))
+}
+
+// upkeep follows a commit, while no work is open. What fails is due again after the next one.
+func (t *table) upkeep(ctx context.Context) {
+	if c := t.compaction; c != nil && c.done {
+		t.compaction = nil
+		if err := t.commitCompaction(ctx, c); err != nil {
+			t.warn("compaction", err)
+			return
+		}
+	}
+	t.warn("upkeep", t.tidy(ctx))
+	if t.compaction == nil && t.known && t.state.Damage == "" && !t.lake.closing.Load() {
+		t.warn("compaction", t.startCompaction(ctx))
+	}
+}
+
+func (t *table) startCompaction(ctx context.Context) error {
+	from, err := t.parts(ctx, pickFiles(t.log.Files(), t.lake.Rewrite))
+	if err != nil || len(from) == 0 {
+		return err
+	}
+	c, schema := &compaction{from: from}, t.state.Checkpoint.Schema
+	t.compaction = c
+	ctx = context.WithoutCancel(ctx)
+	t.lake.compactions.Go(func() {
+		t.lake.compacting.Lock()
+		defer t.lake.compacting.Unlock()
+		if t.lake.closing.Load() {
+			return
+		}
+		to, err := t.store.rewrite(ctx, schema, from)
+		t.Lock()
+		defer t.Unlock()
+		c.to, c.done = to, true
+		if err != nil {
+			t.warn("compaction", err)
+			t.compaction = nil
+		} else if t.work == nil {
+			t.upkeep(ctx)
+		}
+	})
+	return nil
+}
+
+// commitCompaction swaps the files, and carries over the rows that were deleted meanwhile.
+func (t *table) commitCompaction(ctx context.Context, c *compaction) error {
+	commit := Commit{Add: c.to, Rearranged: true, Delete: map[string]*roaring.Bitmap{}}
+	live := t.log.Files()
+	var before int64 // the rows that earlier parts gave to the new files
+	for _, was := range c.from {
+		i := slices.IndexFunc(live, func(f File) bool { return f.Path == was.Path })
+		if i < 0 || !t.known || t.state.Damage != "" {
+			t.store.discard(paths(c.to))
+			return nil
+		}
+		now, err := t.part(ctx, live[i])
+		if err != nil {
+			return err
+		}
+		for rows := roaring.AndNot(now.dead, was.dead).Iterator(); rows.HasNext(); {
+			row := rows.Next()
+			commit.deleteAdded(before + int64(row) - int64(was.dead.Rank(row)))
+		}
+		commit.Remove = append(commit.Remove, now.File)
+		before += was.Rows - was.Dead
+	}
+	return t.publish(ctx, commit, t.state)
+}
+
+// deleteAdded marks a row, counted across the added files, as deleted.
+func (c *Commit) deleteAdded(row int64) {
+	for _, f := range c.Add {
+		if row < f.Rows {
+			if c.Delete[f.Path] == nil {
+				c.Delete[f.Path] = roaring.New()
+			}
+			c.Delete[f.Path].Add(uint32(row))
+			return
+		}
+		row -= f.Rows
+	}
+}

@@ -1,0 +1,185 @@
+package lake
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"runtime"
+	"syscall"
+
+	"github.com/google/uuid"
+	"gocloud.dev/blob"
+	"gocloud.dev/gcerrors"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/lake/datafile"
+)
+
+// store reads and writes the data files of one table. It needs no lock.
+type store struct {
+	lake *Target
+	dir  string
+}
+
+// classify gives an error that only the user can mend the class given.
+func classify(err error, class change.Class) error {
+	refused := errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOTDIR) || gcerrors.Code(err) == gcerrors.PermissionDenied
+	if refused && change.ClassOf(err) == change.Passing {
+		return change.Faultf(class, "the target refuses access: %w", err).WithFix("make it a folder that this user can read and write")
+	}
+	return err
+}
+
+// newFile is a data file being written.
+type newFile struct {
+	*datafile.Writer
+	path   string
+	rows   int64
+	buffer *bufio.Writer
+	out    *blob.Writer
+	cancel context.CancelFunc
+}
+
+func newPath() string { return "part-" + uuid.NewString() + ".snappy.parquet" }
+
+// create starts a file that outlives ctx, until finish or abort.
+func (s store) create(ctx context.Context, schema *change.Schema, path string) (*newFile, error) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	out, err := s.lake.Bucket.NewWriter(ctx, s.dir+path, &blob.WriterOptions{ContentType: "application/octet-stream"})
+	if err != nil {
+		cancel()
+		return nil, err
+	}
+	f := &newFile{path: path, out: out, cancel: cancel, buffer: bufio.NewWriterSize(out, 32<<10)}
+	f.Writer = datafile.NewWriter(f.buffer, schema, s.lake.Format.Fields(schema))
+	// As many files as there are cores may be loading, and buffers grow by steps.
+	f.RowGroupBytes = max(1<<20, int(s.lake.Memory)/2/min(8, max(2, runtime.GOMAXPROCS(0))))
+	return f, nil
+}
+
+func (f *newFile) write(b *change.Batch) error {
+	f.rows += int64(b.Len())
+	return f.Write(b)
+}
+
+// full reports whether the next rows belong in another file. Files stay modest,
+// as a change to one row costs its file's whole vector, or the whole file.
+func (s store) full(f *newFile) bool {
+	if s.lake.Rewrite {
+		return f.Size() >= 16<<20 || f.rows >= 500_000
+	}
+	return f.Size() >= 128<<20 || f.rows >= 2_000_000
+}
+
+func (f *newFile) finish() (datafile.Info, error) {
+	info, err := f.Close()
+	if err = errors.Join(err, f.buffer.Flush()); err != nil {
+		f.abort()
+		return info, err
+	}
+	defer f.cancel()
+	info.Path = f.path
+	return info, f.out.Close()
+}
+
+func (f *newFile) abort() {
+	f.cancel()
+	_ = f.out.Close() // it reports the cancellation
+}
+
+// discard deletes files that no commit names. Vacuum takes any that stay.
+func (s store) discard(paths []string) {
+	for _, path := range paths {
+		_ = s.lake.Bucket.Delete(context.Background(), s.dir+path)
+	}
+}
+
+func paths(files []datafile.Info) []string {
+	paths := make([]string, len(files))
+	for i, f := range files {
+		paths[i] = f.Path
+	}
+	return paths
+}
+
+// openFile is a data file being read.
+type openFile struct {
+	*datafile.Reader
+	ctx    context.Context
+	bucket *blob.Bucket
+	key    string
+	failed error // the store's last error
+}
+
+func (s store) open(ctx context.Context, schema *change.Schema, f File, bufferBytes int) (*openFile, error) {
+	o := &openFile{ctx: ctx, bucket: s.lake.Bucket, key: s.dir + f.Path}
+	var err error
+	o.Reader, err = datafile.Open(o, f.Size, schema, s.lake.Format.Fields(schema), bufferBytes)
+	return o, o.explain(err)
+}
+
+func (o *openFile) ReadAt(p []byte, offset int64) (int, error) {
+	r, err := o.bucket.NewRangeReader(o.ctx, o.key, offset, int64(len(p)), nil)
+	if err != nil {
+		o.failed = err
+		return 0, err
+	}
+	defer r.Close()
+	n, err := io.ReadFull(r, p)
+	if err != nil && offset+int64(n) < r.Size() {
+		o.failed = err
+	}
+	return n, err
+}
+
+// explain tells a store that failed from a file that is gone or damaged.
+func (o *openFile) explain(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case o.failed != nil && gcerrors.Code(o.failed) != gcerrors.NotFound:
+		return o.failed
+	default:
+		return change.Faultf(change.Reload, "the data file %s is missing or damaged: %w", o.key, err)
+	}
+}
+
+// scan passes on some columns of a file's rows, deleted ones too.
+func (s store) scan(ctx context.Context, schema *change.Schema, f File, columns []int, emit func(first uint32, b *change.Batch) error) error {
+	file, err := s.open(ctx, schema, f, min(1<<20, max(16<<10, 4<<20/len(columns))))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var emitErr error
+	err = file.Scan(columns, func(first int64, b *change.Batch) error {
+		emitErr = emit(uint32(first), b)
+		return emitErr
+	})
+	if emitErr != nil {
+		return emitErr
+	}
+	return file.explain(err)
+}
+
+// scanLive emits the rows of parts that are not deleted, in order.
+func (s store) scanLive(ctx context.Context, schema *change.Schema, parts []part, emit connector.Emit) error {
+	live := change.NewBatch(schema)
+	for _, p := range parts {
+		err := s.scan(ctx, schema, p.File, schema.All(), func(first uint32, b *change.Batch) error {
+			if !p.dead.IntersectsWithInterval(uint64(first), uint64(first)+uint64(b.Len())) {
+				return emit(b)
+			}
+			live.Reshape(schema)
+			appendLive(live, b, first, p.dead)
+			return emit(live)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
