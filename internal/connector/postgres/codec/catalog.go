@@ -89,6 +89,12 @@ func Load(ctx context.Context, q Querier, oids []uint32) (*Types, error) {
 		}
 		oids = slices.DeleteFunc(parts, func(oid uint32) bool { _, known := t.types[oid]; return known })
 	}
+	t.complete()
+	return t, nil
+}
+
+// complete gives each type the printer that suits the server's version and the type's parts.
+func (t *Types) complete() {
 	if t.printsRawChar() {
 		delete(t.types, pgtype.QCharOID)
 	}
@@ -99,7 +105,6 @@ func Load(ctx context.Context, q Querier, oids []uint32) (*Types, error) {
 	for oid := range t.types {
 		t.link(oid, linked)
 	}
-	return t, nil
 }
 
 // read adds the types that are new, and returns their parts.
