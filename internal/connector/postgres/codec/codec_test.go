@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -150,6 +151,42 @@ func TestDroppedTypeIsKnownByItsText(t *testing.T) {
 			s.Errorf("got %q, %v", cell, err)
 		}
 	})
+}
+
+func TestLoadOverTheSimpleProtocol(t *testing.T) {
+	onEachServer(t, func(s server) {
+		c := s.declare("public.parcel[]")
+		config := s.conn.Config()
+		config.DefaultQueryExecMode = pgx.QueryExecModeSimpleProtocol
+		conn, err := pgx.ConnectConfig(s.Context(), config)
+		if err != nil {
+			s.Fatal(err)
+		}
+		defer conn.Close(s.Context())
+		s.conn = conn
+		if got, want := s.load(c.oid).Facts(c.oid), c.types.Facts(c.oid); len(got) == 0 || !slices.Equal(got, want) {
+			s.Errorf("got %q, want %q", got, want)
+		}
+	})
+}
+
+// TestTextUnderOtherSettingsIsRefused keeps a connection that lacks Settings from giving wrong cells.
+func TestTextUnderOtherSettingsIsRefused(t *testing.T) {
+	for kind, texts := range map[change.Kind][]string{
+		change.Date:        {"03/04/2024", "03-04-2024", "03.04.2024", "2024-01-01 00:00:00"},
+		change.Timestamp:   {"Mon Jan 01 00:00:00 2024", "2024-01-01 00:00:00+00"},
+		change.TimestampTZ: {"2024-01-01 05:45:00+05:45", "2024-01-01 00:00:00+00:10", "2024-01-01 00:00:00"},
+		change.Bytes:       {"ab", `\000`},
+		change.Int32:       {"", "-", "2147483648", "-2147483649", "1.5"},
+		change.Int64:       {"9223372036854775808", "-9223372036854775809", "18446744073709551617"},
+	} {
+		for _, text := range texts {
+			to := change.Type{Kind: kind}
+			if _, err := run(t, offlineTypes().Text(0, to), to, []byte(text)); !errors.Is(err, errMalformed) {
+				t.Errorf("%q as %s: got %v", text, kind, err)
+			}
+		}
+	}
 }
 
 func TestFacts(t *testing.T) {

@@ -103,9 +103,9 @@ func (t *Types) compositePrinter(attributes []uint32) Decoder {
 			if r.null() || r.err != nil {
 				continue
 			}
-			// A nested type must be one of the attributes, which bounds the depth.
+			// Any but a built-in scalar must be among the attributes, which bounds the depth.
 			p := t.types[oid]
-			if p.print == nil || len(p.parts) > 0 && !slices.Contains(attributes, oid) {
+			if p.print == nil || p.form != "" && !slices.Contains(attributes, oid) {
 				return dst[:r.start], change.Faultf(change.Reload, "its composite type was altered")
 			}
 			dst = attributeQuoting.apply(r.value(dst, p.print), len(dst))

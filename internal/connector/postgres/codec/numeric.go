@@ -84,7 +84,10 @@ func fourDigits(n uint32) uint32 {
 var pow10 = [...]uint64{1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19}
 
 // decimalDecoder works out a value of up to four groups that fits, which is
-// nearly every value, and leaves the rest to decimalByText.
+// nearly every value, and leaves the rest to decimalByText. Were it inlined, the
+// compiler would inline no call inside the closure, which doubles its time.
+//
+//go:noinline
 func decimalDecoder(to change.Type) Decoder {
 	precision, scale, wide := to.Precision, to.Scale, to.Width() == 16
 	return func(dst, src []byte) ([]byte, error) {

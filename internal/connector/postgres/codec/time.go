@@ -87,12 +87,13 @@ func timestampParser(zone string) Decoder {
 // returns the days since 1970 and what lies between.
 func cutDate(src []byte) (days int64, rest []byte, ok bool) {
 	src, bc := bytes.CutSuffix(src, []byte(" BC"))
-	year, rest := cutNumber(src)
+	number, rest := cutNumber(src, 7)
 	if len(src)-len(rest) < 4 || len(rest) < 6 {
 		return 0, nil, false
 	}
 	month, monthOK := pairAfter('-', rest)
 	day, dayOK := pairAfter('-', rest[3:])
+	year := int(number)
 	if bc {
 		year = 1 - year
 	}
@@ -110,12 +111,9 @@ func cutClock(src []byte) (micros int64, rest []byte, ok bool) {
 	second, secondOK := pairAfter(':', src[6:])
 	micros, rest = ((hour*60+minute)*60+second)*1e6, src[9:]
 	if len(rest) > 0 && rest[0] == '.' {
-		fraction, after := cutNumber(rest[1:])
+		fraction, after := cutNumber(rest[1:], 6)
 		digits := len(rest) - 1 - len(after)
-		if digits > 6 {
-			return 0, nil, false
-		}
-		micros, rest = micros+int64(fraction)*int64(pow10[6-digits]), after
+		micros, rest = micros+int64(fraction*pow10[6-digits]), after
 	}
 	return micros, rest, hourOK && minuteOK && secondOK
 }
@@ -124,15 +122,6 @@ func cutClock(src []byte) (micros int64, rest []byte, ok bool) {
 func pairAfter(separator byte, src []byte) (n int64, ok bool) {
 	tens, units := src[1]-'0', src[2]-'0'
 	return int64(tens)*10 + int64(units), src[0] == separator && tens <= 9 && units <= 9
-}
-
-// cutNumber takes up to seven digits, the most that a year has, from the start of src.
-func cutNumber(src []byte) (n int, rest []byte) {
-	i := 0
-	for ; i < min(len(src), 7) && src[i]-'0' <= 9; i++ {
-		n = n*10 + int(src[i]-'0')
-	}
-	return n, src[i:]
 }
 
 func printDate(dst, src []byte) ([]byte, error) {
