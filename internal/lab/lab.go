@@ -7,6 +7,7 @@ package lab
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -74,6 +75,13 @@ func firstInstalled(t testing.TB, env string, paths ...string) string {
 	reason := env + " is not installed: run scripts/install-lab " + env
 	if os.Getenv("CI") != "" {
 		t.Fatal(reason)
+	}
+	// go test hides all that a passing package prints, so tell the terminal itself.
+	if terminal, err := os.OpenFile("/dev/tty", os.O_WRONLY, 0); err == nil {
+		defer terminal.Close()
+		if !testing.Verbose() {
+			fmt.Fprintf(terminal, "skipped %s: %s\n", t.Name(), reason)
+		}
 	}
 	t.Skip(reason)
 	return ""

@@ -71,10 +71,8 @@ func SharedPostgres(t testing.TB, version int) *Postgres {
 
 func newPostgres(t testing.TB, version int, settings []string, cleanup func(func())) *Postgres {
 	t.Helper()
-	env := fmt.Sprint("pg", version)
-	server := firstInstalled(t, env,
-		filepath.Join(cacheDir(), env, "bin", "postgres"),
-		fmt.Sprintf("/usr/lib/postgresql/%d/bin/postgres", version))
+	env := postgresEnv(version)
+	server := firstInstalled(t, env, postgresPaths(version, "postgres")...)
 
 	// Not t.TempDir, which the server's user may be unable to enter.
 	dir, err := os.MkdirTemp("", "tailrace-"+env+"-")
@@ -108,6 +106,16 @@ func newPostgres(t testing.TB, version int, settings []string, cleanup func(func
 	}
 	must(t, err)
 	return pg
+}
+
+func postgresEnv(version int) string { return fmt.Sprint("pg", version) }
+
+// postgresPaths lists where a program may be: in the cache, or from Debian.
+func postgresPaths(version int, name string) []string {
+	return []string{
+		filepath.Join(cacheDir(), postgresEnv(version), "bin", name),
+		fmt.Sprintf("/usr/lib/postgresql/%d/bin/%s", version, name),
+	}
 }
 
 func freePort(t testing.TB) int {

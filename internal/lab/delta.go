@@ -1,0 +1,49 @@
+package lab
+
+import (
+	_ "embed"
+	"encoding/json"
+	"slices"
+	"testing"
+)
+
+//go:embed read_delta.py
+var readDelta string
+
+// RequireMirror fails the test unless MirrorDiff finds nothing.
+func RequireMirror(t testing.TB, pgURL, relation, deltaDir string) {
+	t.Helper()
+	if diff := MirrorDiff(t, pgURL, relation, deltaDir); diff != "" {
+		t.Fatalf("%s differs from %s:\n%s", deltaDir, relation, diff)
+	}
+}
+
+// MirrorDiff compares a Delta table with a PostgreSQL relation as multisets of
+// rows, and describes the first few differences; it returns "" if there are
+// none. The relation is SQL: public.orders, or (SELECT id FROM orders) o.
+//
+// Columns are matched by position, and their names and types are not checked.
+// A string column must hold PostgreSQL's text for the value, and an infinite
+// date or timestamp the last or first moment of the years 1 to 9999.
+func MirrorDiff(t testing.TB, pgURL, relation, deltaDir string) string {
+	t.Helper()
+	var paths []string
+	for _, version := range Versions {
+		paths = append(paths, postgresPaths(version, "psql")...)
+	}
+	psql := firstInstalled(t, postgresEnv(Versions[0]), paths...)
+	return string(Python(t, readDelta, "diff", deltaDir, psql, pgURL, relation))
+}
+
+// DeltaRows runs a query in deltalake, which sees the table as t. It returns
+// the rows sorted, each as its values' text joined by "|", with NULL as NULL.
+//
+// To count rows, take the length of the result: deltalake's count(*) is wrong
+// on tables of several files.
+func DeltaRows(t testing.TB, deltaDir, sql string) []string {
+	t.Helper()
+	var rows []string
+	must(t, json.Unmarshal(Python(t, readDelta, "rows", deltaDir, sql), &rows))
+	slices.Sort(rows)
+	return rows
+}
