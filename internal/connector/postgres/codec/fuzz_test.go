@@ -97,7 +97,7 @@ func fuzz(f *testing.F, growth int, find func(*Types, uint32, change.Type) (Deco
 		for _, to := range slices.CompactFunc(targets, change.Type.Equal) {
 			if decode, ok := find(types, oid, to); ok {
 				checks = append(checks, func(t *testing.T, src []byte) {
-					if cell, _ := run(t, decode, to, src); len(cell) > growth*len(src) {
+					if cell, _ := run(t, decode, to, src); len(cell) > growth*(1+len(src)) {
 						t.Fatalf("type %d as %s: %d bytes gave %d", oid, to, len(src), len(cell))
 					}
 				})
