@@ -11,9 +11,11 @@ var writeSample string
 
 const sample = `
 CREATE TABLE sample (id bigint, flag bool, f4 real, f8 float8, amount numeric, day date, at timestamptz,
-	wall timestamp, bytes bytea, note text, span interval, ints int[], codes char(2)[], days date[], floats float8[]);
+	wall timestamp, bytes bytea, note text, span interval, ints int[], codes char(2)[], days date[], floats float8[],
+	owner regclass);
 INSERT INTO sample VALUES (1, true, 0.1, 0, 0.5, 'infinity', 'infinity', '0044-03-15 BC', '\x00ff',
-	E'é\t\n\r\\\b\f\x0b"''', '1 day 2 hours', '{1,NULL,3}', ARRAY['a', NULL, '",'], '{infinity,1970-01-01}', '{-0,1.5}');
+	E'é\t\n\r\\\b\f\x0b"''', '1 day 2 hours', '{1,NULL,3}', ARRAY['a', NULL, '",'], '{infinity,1970-01-01}', '{-0,1.5}',
+	'sample');
 INSERT INTO sample VALUES (2, false, 'NaN', '-Infinity', -1e35 + 0.001, '-infinity', '-infinity',
 	'12026-01-01 00:00:00.000001', '', '', NULL, '{}', ARRAY[E'\n\\']);
 INSERT INTO sample (id, f8, amount, day, at, note, ints)

@@ -22,7 +22,9 @@ from deltalake import DeltaTable, QueryBuilder
 
 SETTINGS = """SET DateStyle = ISO; SET TimeZone = UTC; SET IntervalStyle = postgres;
     SET extra_float_digits = 3; SET bytea_output = hex; SET client_encoding = UTF8;
-    SET standard_conforming_strings = on; SET row_security = off"""
+    SET standard_conforming_strings = on; SET row_security = off; SET lc_monetary = 'C'"""
+# This runs once the relation's name is resolved, and makes a regclass print its schema.
+PIN_SEARCH_PATH = "(SELECT set_config('search_path', 'pg_catalog', false)) IS NOT NULL"
 ESCAPES = {"\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\v": "v"}
 SHOWN = 5
 
@@ -126,7 +128,8 @@ def diff(db: duckdb.DuckDBPyConnection, path: str, psql: str, url: str, relation
     db.register("delta", pa.RecordBatchReader.from_batches(plain, batches))
 
     pg, duck = zip(*(renderings(kind, name) for name, kind in kinds.items()), strict=True)
-    copy = f"COPY (SELECT {', '.join(pg)} FROM (SELECT * FROM {relation}) s ({', '.join(kinds)})) TO STDOUT"
+    copy = f"""COPY (SELECT {", ".join(pg)} FROM (SELECT * FROM {relation}) s ({", ".join(kinds)})
+        WHERE {PIN_SEARCH_PATH}) TO STDOUT"""
     lines = copy_lines([*command, copy])
     db.register("source", pa.RecordBatchReader.from_batches(pa.schema({"line": pa.large_string()}), lines))
 

@@ -27,6 +27,7 @@ table = pa.table(
         "codes": [["a ", None, '",'], ["\n\\"], None, None, None],
         "days": pa.array([[LAST_DAY, 0], None, None, None, None], pa.list_(pa.date32())),
         "floats": [[-0.0, 1.5], None, None, None, None],
+        "owner": ["public.sample", None, None, None, None],
     }
 )
 # Statistics are off because deltalake cannot write them for such years.
