@@ -89,7 +89,7 @@ type Snapshot interface {
 	Cut() change.Position
 	// Tables returns those of the requested tables that exist, as of the snapshot.
 	Tables() []Table
-	// Split divides a table into chunks that together cover it, sized for that
+	// Split divides a table into one or more chunks that together cover it, sized for that
 	// many workers. They also cover it in a later snapshot with an equal schema.
 	Split(ctx context.Context, s *change.Schema, workers int) ([]Chunk, error)
 	// Copy emits a chunk's rows as Inserts.

@@ -15,6 +15,8 @@ type Target interface {
 	Check(ctx context.Context, tables []*change.Schema) ([]Finding, error)
 	// Interval is the default for the least time between commits.
 	Interval() time.Duration
+	// Together reports whether a commit is atomic across its tables.
+	Together() bool
 
 	// Record returns the pipeline's record, or nil if there is none.
 	Record(ctx context.Context) (*Record, error)

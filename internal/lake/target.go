@@ -96,6 +96,9 @@ func (l *Target) lock(name change.Name) *table {
 // Interval implements connector.Target.
 func (l *Target) Interval() time.Duration { return l.MinInterval }
 
+// Together implements connector.Target.
+func (l *Target) Together() bool { return false }
+
 // Check implements connector.Target.
 func (l *Target) Check(ctx context.Context, tables []*change.Schema) ([]connector.Finding, error) {
 	if err := l.Probe(ctx); err != nil {

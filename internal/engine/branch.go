@@ -1,0 +1,205 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+)
+
+// branch is one target with its lanes. Pipeline.mu guards it.
+type branch struct {
+	Destination
+	p     *Pipeline
+	log   *slog.Logger
+	lanes map[change.Name]*lane
+
+	// epoch is 0 until the branch is claimed. record is the last one saved, at savedAt.
+	epoch   int64
+	record  connector.Record
+	savedAt time.Time
+
+	// busy is set while a goroutine tends the branch.
+	busy    bool
+	setback setback
+	// dead is why the run has given up on this target.
+	dead error
+	// letGo is set while the target is down and retains the log no more.
+	letGo bool
+}
+
+// tend does a round's work on the target: it claims it, inspects its tables, and saves its record.
+func (b *branch) tend(ctx context.Context, c *catalog) {
+	err := b.tendOnce(ctx, c)
+	p := b.p
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	b.busy = false
+	switch {
+	case err == nil:
+		b.setback = setback{}
+	case ctx.Err() != nil:
+	case errors.Is(err, errSuperseded):
+		p.fail(err)
+	case change.ClassOf(err) == change.Passing && b.setback.note(p.cfg.Retries):
+		logFault(b.log, slog.LevelWarn, "the target failed; trying again", err)
+	default:
+		if b.dead = err; len(p.branches) > 1 {
+			b.dead = fmt.Errorf("%s: %w", b.Address, err)
+			logFault(b.log, slog.LevelError, "target stopped", err)
+		}
+		p.nudge()
+	}
+}
+
+func (b *branch) tendOnce(ctx context.Context, c *catalog) error {
+	if b.epoch == 0 {
+		if err := b.claim(ctx, c); err != nil {
+			return err
+		}
+	} else if err := b.save(ctx, false); err != nil {
+		return err
+	}
+	b.p.mu.Lock()
+	b.letGo = false
+	b.track(c, "it is new in the source, or newly selected")
+	var due, watched []*lane
+	for _, l := range b.lanes {
+		if l.phase == released && !l.retryAt.After(time.Now()) {
+			due = append(due, l)
+		} else if l.state == Streaming {
+			watched = append(watched, l)
+		}
+	}
+	b.p.mu.Unlock()
+	b.inspect(ctx, due)
+	b.watch(ctx, watched)
+	return nil
+}
+
+// track gives each table in the catalog a lane, and notes those that have left it.
+func (b *branch) track(c *catalog, whyNew string) {
+	for name, table := range c.tables {
+		l := b.lanes[name]
+		if l == nil {
+			l = &lane{branch: b, name: name, state: Pending, table: table, reload: whyNew}
+			b.lanes[name] = l
+		}
+		if l.state == Dropped {
+			l.phase, l.state = released, Pending
+		}
+	}
+	for name, l := range b.lanes {
+		if _, ok := c.tables[name]; !ok && l.phase != held && l.state != Dropped && l.seen.Before(c.readAt) {
+			l.phase, l.state, l.err = resting, Dropped, nil
+			b.log.Warn("the table is gone from the source; its copy stays", l.attr())
+		}
+	}
+}
+
+// inspectAll reads many tables, a few at a time.
+func (b *branch) inspectAll(ctx context.Context, lanes []*lane) ([]connector.Copy, []error) {
+	copies, errs := make([]connector.Copy, len(lanes)), make([]error, len(lanes))
+	var group errgroup.Group
+	group.SetLimit(8)
+	for i, l := range lanes {
+		group.Go(func() error {
+			copies[i], errs[i] = b.Target.Inspect(ctx, l.name)
+			return nil
+		})
+	}
+	_ = group.Wait()
+	return copies, errs
+}
+
+// inspect reads what the target holds of released lanes.
+func (b *branch) inspect(ctx context.Context, lanes []*lane) {
+	copies, errs := b.inspectAll(ctx, lanes)
+	b.p.mu.Lock()
+	defer b.p.mu.Unlock()
+	passing := slices.IndexFunc(errs, func(err error) bool { return err != nil && change.ClassOf(err) == change.Passing })
+	if passing >= 0 && b.Target.Together() {
+		b.p.releaseLocked(errs[passing], lanes...)
+		return
+	}
+	for i, l := range lanes {
+		if errs[i] != nil {
+			b.p.releaseLocked(ofTarget(errs[i]), l)
+			continue
+		}
+		l.observe(copies[i])
+		l.phase, l.letGo = inspected, false
+	}
+}
+
+// watch notices a streaming table that someone has changed in the target, even if it is idle.
+func (b *branch) watch(ctx context.Context, lanes []*lane) {
+	b.p.mu.Lock()
+	commits := make([]int64, len(lanes))
+	for i, l := range lanes {
+		commits[i] = l.version.Commits
+	}
+	b.p.mu.Unlock()
+	copies, errs := b.inspectAll(ctx, lanes)
+	b.p.mu.Lock()
+	defer b.p.mu.Unlock()
+	var suspects []*lane
+	for i, l := range lanes {
+		switch c := copies[i]; {
+		case errs[i] != nil && change.ClassOf(errs[i]) == change.Passing:
+		case errs[i] != nil, c.Damage != "", c.Checkpoint == nil, c.Checkpoint.Commits < commits[i]:
+			suspects = append(suspects, l)
+		default:
+			l.copy.Rows, l.copy.Mapped = c.Rows, c.Mapped
+		}
+	}
+	b.p.recheck(suspects, func(r *reader, s *seat) { r.unseat(s, errLookAgain) })
+}
+
+func (b *branch) sortedLanes() []*lane {
+	return slices.SortedFunc(maps.Values(b.lanes), func(x, y *lane) int {
+		return cmp.Or(cmp.Compare(x.name.Schema, y.name.Schema), cmp.Compare(x.name.Table, y.name.Table))
+	})
+}
+
+// close counts the rows, and saves the last record.
+func (b *branch) close(ctx context.Context) error {
+	b.p.mu.Lock()
+	lanes := b.sortedLanes()
+	for _, l := range lanes {
+		if l.phase != resting && l.state != Loaded {
+			if l.state = Pending; l.reload == "" && !l.position.IsZero() {
+				l.state = Paused
+			}
+		}
+	}
+	reachable := b.epoch != 0 && b.dead == nil && b.setback.failures == 0 && !errors.Is(context.Cause(b.p.ctx), errSuperseded)
+	b.p.mu.Unlock()
+	if !reachable {
+		return nil
+	}
+	copies, errs := b.inspectAll(ctx, lanes)
+	b.p.mu.Lock()
+	for i, l := range lanes {
+		if errs[i] == nil {
+			l.copy.Rows, l.copy.Mapped = copies[i].Rows, copies[i].Mapped
+		}
+	}
+	b.p.mu.Unlock()
+	err := b.save(ctx, true)
+	if err != nil && change.ClassOf(err) == change.Passing {
+		// The tables have their own checkpoints, so this costs only retained log.
+		logFault(b.log, slog.LevelWarn, "the pipeline's record was not saved", err)
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,187 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+)
+
+// fill is one lane's part in a load.
+type fill struct {
+	p        *Pipeline
+	lane     *lane
+	snapshot connector.Snapshot
+	asOf     time.Time
+	// resumed is set if some chunks were staged under an earlier snapshot.
+	resumed bool
+	// digested is set if a load that finds the same rows again is to make no commit.
+	digested bool
+
+	mu     sync.Mutex
+	load   connector.Load
+	digest change.Digest
+	// recorded counts the staged chunks that a checkpoint may name.
+	recorded   int
+	recordedAt time.Time
+	err        error
+}
+
+func (p *Pipeline) newFill(snapshot connector.Snapshot, table connector.Table, l *lane, asOf time.Time) (*fill, error) {
+	cut := snapshot.Cut()
+	if table.Fault != nil {
+		return nil, table.Fault
+	} else if !cut.IsZero() && table.Capture == connector.ByReload {
+		return nil, errLookAgain
+	}
+	schema, err := l.shape(table.Schema)
+	if err != nil {
+		return nil, err
+	}
+	f := &fill{
+		p: p, lane: l, snapshot: snapshot, asOf: asOf, digested: table.Capture == connector.ByReload,
+		load: connector.Load{Schema: schema, Cut: cut}, recordedAt: time.Now(),
+	}
+	p.mu.Lock()
+	var earlier *connector.Load
+	if c := l.copy.Checkpoint; c != nil && c.Load != nil {
+		earlier = c.Load
+		f.resumed = l.reload == "" && f.resumable() && earlier.Schema.Equal(schema) && !earlier.Cut.Before(p.floor)
+	}
+	if f.resumed {
+		f.load = connector.Load{Schema: schema, Cut: earlier.Cut, Todo: slices.Clone(earlier.Todo), Staged: slices.Clone(earlier.Staged), Rows: earlier.Rows}
+		f.recorded = len(earlier.Staged)
+	}
+	l.table, l.seen, l.schema, l.cut = table, time.Now(), schema, f.load.Cut
+	l.loaded.Store(f.load.Rows)
+	p.mu.Unlock()
+	if f.resumed {
+		l.branch.log.Info("resuming the load", l.attr(), slog.Int64("rows", f.load.Rows))
+	} else if earlier != nil {
+		f.discard(earlier.Staged)
+	}
+	return f, nil
+}
+
+// resumable reports whether rows that change before a later snapshot can be found and read again.
+func (f *fill) resumable() bool { return !f.load.Cut.IsZero() && len(f.load.Schema.Key) > 0 }
+
+// failed notes err, and reports whether the fill has failed.
+func (f *fill) failed(err error) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.err == nil {
+		f.err = err
+	}
+	return f.err != nil
+}
+
+func (f *fill) chunkDone(chunk connector.Chunk, staged connector.Staged, rows int64, digest change.Digest) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.load.Todo = slices.DeleteFunc(f.load.Todo, func(c connector.Chunk) bool { return c == chunk })
+	f.load.Staged, f.load.Rows = append(f.load.Staged, staged), f.load.Rows+rows
+	f.digest.Merge(digest)
+	switch {
+	case f.err != nil:
+	case len(f.load.Todo) == 0:
+		f.err = f.finish()
+	case f.resumable() && time.Since(f.recordedAt) >= max(progressEvery, f.lane.branch.Interval/2):
+		f.err = f.recordProgress()
+	}
+	return f.err
+}
+
+func (f *fill) recordProgress() error {
+	step, load := f.lane.next(), f.load
+	load.Todo, load.Staged = slices.Clone(load.Todo), slices.Clone(load.Staged)
+	step.Next.Load, step.Next.Position = &load, change.Position{}
+	step.Next.Schema = cmp.Or(step.Next.Schema, load.Schema)
+	f.recordedAt = time.Now()
+	return f.commit(step, func(connector.Txn) error { return nil })
+}
+
+// finish swaps the staged rows in.
+func (f *fill) finish() error {
+	l, schema := f.lane, f.load.Schema
+	if c := l.copy.Checkpoint; f.digested && c != nil && c.Digest == f.digest && c.Digest.Rows == l.copy.Rows &&
+		c.Schema.SameShape(schema) && c.Position.IsZero() && c.Load == nil && l.copy.Damage == "" {
+		f.discard(f.load.Staged)
+		f.p.mu.Lock()
+		defer f.p.mu.Unlock()
+		l.asOf, l.reload, l.err, l.setback = f.asOf, "", nil, setback{}
+		return nil
+	}
+	step := l.next()
+	next := step.Next
+	next.Generation++
+	next.Schema, next.Position, next.AsOf, next.Digest, next.Load, next.Partial = schema, f.snapshot.Cut(), f.asOf, f.digest, nil, false
+	err := f.commit(step, func(txn connector.Txn) error {
+		if err := txn.Replace(f.p.ctx, schema, f.load.Staged); err != nil || !f.resumed {
+			return ofTarget(err)
+		}
+		return mend(f.p.ctx, f.p.cfg.Source, f.snapshot, txn, schema, f.load.Cut)
+	})
+	if err == nil {
+		f.p.mu.Lock()
+		defer f.p.mu.Unlock()
+		l.cut, l.copy.Damage, l.copy.Rows = change.Position{}, "", f.load.Rows
+		if !next.Position.IsZero() {
+			l.state = CatchingUp
+		}
+	}
+	return err
+}
+
+func (f *fill) commit(step connector.Step, write func(connector.Txn) error) error {
+	txn, err := f.lane.branch.Target.Begin(f.p.lasting)
+	if err != nil {
+		return ofTarget(err)
+	}
+	defer txn.Rollback()
+	if err := write(txn); err != nil {
+		return err
+	}
+	f.recorded = len(f.load.Staged)
+	if err := txn.Commit(f.p.lasting, []connector.Step{step})[0]; err != nil {
+		return ofTarget(err)
+	}
+	f.p.mu.Lock()
+	defer f.p.mu.Unlock()
+	f.lane.committed(step.Next)
+	return nil
+}
+
+// discard is only tidiness: a target clears away what no checkpoint names.
+func (f *fill) discard(staged []connector.Staged) {
+	ctx, cancel := context.WithTimeout(f.p.lasting, stopWait)
+	defer cancel()
+	if len(staged) > 0 {
+		_ = f.lane.branch.Target.Discard(ctx, f.lane.name, staged)
+	}
+}
+
+// abandon releases a lane whose load has failed.
+func (f *fill) abandon() {
+	f.discard(f.load.Staged[f.recorded:])
+	l, err := f.lane, f.err
+	// Until a table has had rows, nobody depends on its types. So a column that
+	// the data does not fit becomes text, which holds any value exactly.
+	if bad, ok := errors.AsType[*change.Fault](err); ok && bad.Class == change.BadValue && l.asOf.IsZero() {
+		i := slices.IndexFunc(l.schema.Columns, func(c change.Column) bool { return c.Name == bad.Column })
+		if i >= 0 && l.schema.Columns[i].Type.Kind != change.String && l.schema.Columns[i].Type.Equal(l.table.Columns[i].Type) {
+			l.branch.log.Warn("keeping a column as text", l.attr(), slog.String("reason", err.Error()))
+			f.p.mu.Lock()
+			l.text = append(slices.Clone(l.text), bad.Column)
+			f.p.mu.Unlock()
+			err = errLookAgain
+		}
+	}
+	f.p.release(err, l)
+}

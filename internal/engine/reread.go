@@ -1,0 +1,124 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+)
+
+// reread makes the rows with the keys of deletes equal to those in the snapshot.
+func reread(ctx context.Context, snapshot connector.Snapshot, txn connector.Txn, deletes *change.Batch) error {
+	write := func(b *change.Batch) error { return ofTarget(txn.Write(ctx, b)) }
+	if deletes.Len() == 0 {
+		return nil
+	} else if err := write(deletes); err != nil {
+		return err
+	}
+	return snapshot.Lookup(ctx, deletes, write)
+}
+
+// mend brings a load that was resumed to the snapshot's point in time. Its
+// chunks come from several snapshots since first, so a row that changed in
+// between may be stale, missing or doubled, and replaying the changes could give
+// it another row's unchanged values. Every key that they touch is read again.
+func mend(ctx context.Context, source connector.Source, snapshot connector.Snapshot, txn connector.Txn, s *change.Schema, first change.Position) error {
+	if !first.Before(snapshot.Cut()) {
+		return nil
+	}
+	m := &mender{ctx: ctx, snapshot: snapshot, txn: txn, changes: []*change.Batch{change.NewBatch(s)}, keys: change.NewBatch(s)}
+	switch err := source.Stream(ctx, first, true, m); {
+	case errors.Is(err, errCaughtUp):
+		return m.flush()
+	case errors.Is(err, connector.ErrNoSideStream):
+		return change.Faultf(change.Reload, "the load cannot resume: %w", err)
+	default:
+		return err
+	}
+}
+
+// mender is the sink for the changes between two snapshots.
+type mender struct {
+	ctx      context.Context
+	snapshot connector.Snapshot
+	txn      connector.Txn
+	changes  []*change.Batch // one
+	keys     *change.Batch
+}
+
+func (m *mender) flush() error {
+	changes := m.changes[0]
+	m.keys.Reshape(changes.Schema)
+	for row := range changes.Len() {
+		m.keys.AppendDelete(changes, row)
+	}
+	changes.Reshape(changes.Schema)
+	return reread(m.ctx, m.snapshot, m.txn, m.keys)
+}
+
+func (m *mender) Begin(at change.Position, _ time.Time) error {
+	if m.snapshot.Cut().Before(at) {
+		return errCaughtUp
+	}
+	return nil
+}
+
+func (m *mender) Batches(table string) ([]*change.Batch, error) {
+	if table != m.keys.Schema.ID {
+		return nil, nil
+	} else if m.changes[0].Size() >= connector.BatchBytes {
+		return m.changes, m.flush()
+	}
+	return m.changes, nil
+}
+
+func (m *mender) Drifted(string) error { return nil }
+
+func (m *mender) Truncate(table string) error {
+	if table != m.keys.Schema.ID {
+		return nil
+	}
+	return change.Faultf(change.Reload, "it was truncated during its load")
+}
+
+func (m *mender) Fail(_ *change.Batch, fault error) error {
+	return change.Faultf(change.Reload, "the load cannot resume: %s", fault.Error())
+}
+
+func (m *mender) Commit(through change.Position) error { return m.Idle(through) }
+
+func (m *mender) Idle(through change.Position) error {
+	if through.Before(m.snapshot.Cut()) {
+		return nil
+	}
+	return errCaughtUp
+}
+
+// writePartial applies changes to a copy that may lack the old rows. A row with
+// Unchanged cells is read from the source as it is now; the changes that follow
+// it in the log leave the same result.
+func writePartial(ctx context.Context, source connector.Source, txn connector.Txn, b *change.Batch) error {
+	whole, keys := change.NewBatch(b.Schema), change.NewBatch(b.Schema)
+	for row := range b.Len() {
+		switch {
+		case b.Ops[row] == change.Update && b.HasUnchanged(row):
+			whole.AppendDelete(b, row)
+			keys.AppendDelete(b, row)
+		case b.Ops[row] == change.Before && b.HasUnchanged(row+1):
+			whole.AppendDelete(b, row)
+		default:
+			whole.AppendRange(b, row, row+1)
+		}
+	}
+	if err := txn.Write(ctx, whole); err != nil || keys.Len() == 0 {
+		return ofTarget(err)
+	}
+	snapshot, err := source.Snapshot(ctx, []change.Name{b.Schema.Name}, false)
+	if err != nil {
+		return err
+	}
+	defer snapshot.Close()
+	return reread(ctx, snapshot, txn, keys)
+}
