@@ -1,0 +1,103 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/engine"
+	"github.com/tailrace/tailrace/internal/shape"
+	"github.com/tailrace/tailrace/internal/spec"
+)
+
+// pipeline is a definition with its connectors open.
+type pipeline struct {
+	*definition
+	rules  *shape.Rules
+	config engine.Config
+	cache  string
+}
+
+func home() (string, error) {
+	if dir := os.Getenv("TAILRACE_HOME"); dir != "" {
+		return filepath.Abs(dir)
+	}
+	if dir := os.Getenv("XDG_STATE_HOME"); filepath.IsAbs(dir) {
+		return filepath.Join(dir, "tailrace"), nil
+	}
+	dir, err := os.UserHomeDir()
+	if err != nil {
+		return "", usage("finding the state folder: %w", err).WithFix("set TAILRACE_HOME to a folder")
+	}
+	return filepath.Join(dir, ".local", "state", "tailrace"), nil
+}
+
+// open opens every connector that it can, and joins the errors of the others.
+// The caller closes the pipeline in either case.
+func (a *app) open(ctx context.Context, d *definition) (*pipeline, error) {
+	p := &pipeline{definition: d, rules: shape.New(d.Pipeline)}
+	p.config = engine.Config{
+		Name: d.Name, Rules: p.rules, Load: engine.LoadType(d.Load), HoldLog: d.HoldLog,
+		Memory: a.memory / 8, Workers: max(2, min(runtime.NumCPU(), 8)), Log: a.log,
+	}
+	dir, err := home()
+	if err != nil {
+		return p, err
+	}
+	p.cache = filepath.Join(dir, "cache", d.Name)
+	configure := func(e spec.Endpoint, address string, memory int64) connector.Config {
+		return connector.Config{
+			URL: e.URL, Settings: e.Settings, Pipeline: d.Name, Memory: memory, Log: a.log,
+			Cache: filepath.Join(p.cache, shortHash(address)),
+		}
+	}
+	var errs []error
+	if source, err := d.kinds[0].OpenSource(ctx, configure(d.Source, d.addresses[0], a.memory/16)); err != nil {
+		errs = append(errs, d.Source.Blame(err))
+	} else {
+		p.config.Source = source
+	}
+	for i, t := range d.Targets {
+		address := d.addresses[1+i]
+		target, err := d.kinds[1+i].OpenTarget(ctx, configure(t.Endpoint, address, a.memory/4/int64(len(d.Targets))))
+		if err != nil {
+			errs = append(errs, t.Blame(err))
+			continue
+		}
+		interval := target.Interval()
+		if t.Interval != nil {
+			interval = *t.Interval
+		}
+		p.config.Targets = append(p.config.Targets, engine.Destination{Address: address, Target: target, Interval: interval})
+	}
+	return p, errors.Join(errs...)
+}
+
+// close logs its failures, which change no result: all that counts is committed.
+func (p *pipeline) close() {
+	var errs []error
+	if p.config.Source != nil {
+		errs = append(errs, p.config.Source.Close())
+	}
+	for _, t := range p.config.Targets {
+		errs = append(errs, t.Target.Close())
+	}
+	if err := errors.Join(errs...); err != nil {
+		p.config.Log.Warn("closing failed", "error", err)
+	}
+}
+
+// opened adapts a command that needs every connector.
+func (a *app) opened(run func(context.Context, *pipeline) error) func(context.Context, *definition) error {
+	return func(ctx context.Context, d *definition) error {
+		p, err := a.open(ctx, d)
+		defer p.close()
+		if err != nil {
+			return err
+		}
+		return run(ctx, p)
+	}
+}
