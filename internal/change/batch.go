@@ -1,12 +1,15 @@
 package change
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"time"
+)
 
 // Op is what a row of a batch does to its table.
 type Op uint8
 
 // The operations. Delete and Before rows need only the columns of
-// Schema.Identity, and no identity cell is ever Unchanged.
+// Schema.Identity, unless Schema.WholeOld is set. No identity cell is ever Unchanged.
 const (
 	// Insert adds a row. With a key it replaces the row that has that key.
 	Insert Op = iota
@@ -18,6 +21,8 @@ const (
 	// Before names the row that the next row, an Update, replaces. It is
 	// required when the key changes and in tables with no key.
 	Before
+	// Truncate removes every row. It is alone in its batch, and its cells are Null.
+	Truncate
 )
 
 // Batch holds changes to one table, in order, column by column. A writer
@@ -26,6 +31,27 @@ type Batch struct {
 	Schema  *Schema
 	Ops     []Op
 	Columns []Vector
+	// Origins says which transactions the rows come from, in the order of the
+	// rows. The engine sets it; AppendRange does not carry it over.
+	Origins []Origin
+}
+
+// Origin is the transaction of a batch's rows from Row up to the next Origin's.
+// For loaded rows it is the load: its cut, which may be zero, and its time.
+type Origin struct {
+	Row int
+	Txn
+	// Ordinal counts the rows that the transaction had for this table in earlier batches.
+	Ordinal int64
+}
+
+// Txn describes a source transaction.
+type Txn struct {
+	// At is its place in the log. A position covers it unless that position is Before At.
+	At   Position
+	Time time.Time
+	// ID is the source's name for it, if it has one.
+	ID string
 }
 
 // NewBatch returns an empty batch.
@@ -37,7 +63,7 @@ func NewBatch(s *Schema) *Batch {
 
 // Reshape empties the batch and readies its buffers for rows of s.
 func (b *Batch) Reshape(s *Schema) {
-	b.Schema, b.Ops = s, b.Ops[:0]
+	b.Schema, b.Ops, b.Origins = s, b.Ops[:0], b.Origins[:0]
 	b.Columns = b.Columns[:cap(b.Columns)]
 	for len(b.Columns) < len(s.Columns) {
 		b.Columns = append(b.Columns, Vector{})
@@ -54,7 +80,7 @@ func (b *Batch) Len() int { return len(b.Ops) }
 
 // Size returns the bytes that the rows take.
 func (b *Batch) Size() int {
-	size := len(b.Ops) * (1 + len(b.Columns))
+	size := len(b.Ops)*(1+len(b.Columns)) + 128*len(b.Origins)
 	for i := range b.Columns {
 		size += len(b.Columns[i].Data) + 4*len(b.Columns[i].Ends)
 	}

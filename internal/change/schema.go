@@ -31,6 +31,15 @@ type Schema struct {
 	// Key holds the positions of the columns that are unique after every
 	// change. Without one, the table is a multiset of whole rows.
 	Key []int `json:"key,omitempty"`
+	// Versioned is set if the key's last column is a version that rises: an
+	// int64, a timestamp, or ASCII text. An Insert then has a greater version than
+	// all rows that share the rest of its key, and an Update keeps its key and
+	// replaces the greatest. There are no other operations and no Unchanged cells.
+	Versioned bool `json:"versioned,omitempty"`
+	// WholeOld is set if every Update has a Before row, and those and Deletes hold all of the old row.
+	WholeOld bool `json:"whole_old,omitempty"`
+	// System is the name of the source's connector, in whose words Column.Native is.
+	System string `json:"system,omitempty"`
 	// Stamp holds the catalog facts by which the source notices changes that
 	// leave no event. Only the source reads it.
 	Stamp string `json:"stamp,omitempty"`

@@ -38,6 +38,8 @@ type Checkpoint struct {
 	Text []string `json:"text,omitempty"`
 	// Digest sums up the rows of a table that is captured by reloading.
 	Digest change.Digest `json:"digest,omitzero"`
+	// Mode is the apply mode with its settings, or "" for merge.
+	Mode string `json:"mode,omitempty"`
 	// Load is the load under way.
 	Load *Load `json:"load,omitempty"`
 }

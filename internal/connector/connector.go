@@ -5,6 +5,8 @@ package connector
 import (
 	"context"
 	"log/slog"
+
+	"github.com/tailrace/tailrace/internal/change"
 )
 
 // Config is what a connector is opened with.
@@ -15,6 +17,8 @@ type Config struct {
 	Settings map[string]string
 	// Pipeline is the pipeline's name: letters, digits, '_' and '-', at most 48.
 	Pipeline string
+	// ChangeFeed reports whether the user wants a table's change feed. It may be nil.
+	ChangeFeed func(change.Name) bool
 	// Cache is a folder for files that may vanish at any time.
 	Cache string
 	// Memory is the bytes that the connector may hold in buffers.

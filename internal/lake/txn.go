@@ -44,6 +44,9 @@ func (x *txn) Replace(ctx context.Context, s *change.Schema, staged []connector.
 }
 
 func (x *txn) Write(ctx context.Context, b *change.Batch) error {
+	if b.Len() == 1 && b.Ops[0] == change.Truncate {
+		return x.Replace(ctx, b.Schema, nil)
+	}
 	if err := x.on(ctx, b.Schema, func(w *work) error { return w.write(ctx, b) }); err != nil {
 		return err
 	}

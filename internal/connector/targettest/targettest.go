@@ -143,7 +143,7 @@ func truncate(r *rig) {
 	s := Table("t", 1, Int, Text)
 	r.Load(s, inserts(s, 1, "loaded"))
 	txn := r.Begin()
-	r.Must(txn.Write(r.t.Context(), inserts(s, 2, "before")), txn.Replace(r.t.Context(), s, nil), txn.Write(r.t.Context(), inserts(s, 3, "after")))
+	r.Must(txn.Write(r.t.Context(), inserts(s, 2, "before")), txn.Write(r.t.Context(), Append(change.NewBatch(s), change.Truncate)), txn.Write(r.t.Context(), inserts(s, 3, "after")))
 	r.Must(r.Commit(txn, s))
 	r.Expect(s, `3|"after"`)
 }

@@ -1,0 +1,41 @@
+package connector
+
+import (
+	"context"
+
+	"github.com/tailrace/tailrace/internal/change"
+)
+
+// Finder is a Txn that can read its tables, as they are with its own writes.
+// Every target that holds tables has it; the apply modes are built on it.
+type Finder interface {
+	// Find emits, in any order and as Inserts of the schema of keys, the rows that
+	// have the keys of the rows of keys, which are all different. In a Versioned
+	// table the version is ignored, and the row with the greatest is emitted. It
+	// is meant for many keys at a time. emit may write to the table, as long as
+	// it touches no key that is still to be emitted.
+	Find(ctx context.Context, keys *change.Batch, emit Emit) error
+	// Scan emits all rows of the table, in the columns of s. emit may not write to it.
+	Scan(ctx context.Context, s *change.Schema, emit Emit) error
+}
+
+// Journal is a Target in which tables keep the past, which a reload cannot bring
+// back. Such a table stops where a mirror would reload, until the user resyncs
+// it; it holds on to the log while stopped; and its loads are never resumed.
+// Replace then records how the staged rows differ from the current ones, and erases nothing.
+type Journal interface {
+	KeepsPast(table change.Name) bool
+}
+
+// Forgetful is a Target that has no old rows to fill Unchanged cells from. The
+// engine reads those from the source, and leaves a cell Unchanged only if its
+// row is no longer there.
+type Forgetful interface {
+	Forgetful()
+}
+
+// Chooser is a Target that wants some columns in other types than their natural
+// ones, so that every value survives. It may choose what Source allows.
+type Chooser interface {
+	ChooseTypes(s *change.Schema) *change.Schema
+}
