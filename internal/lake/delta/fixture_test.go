@@ -41,14 +41,14 @@ func check(err error) {
 	}
 }
 
-func equal[T any](t *testing.T, what string, got, want T) {
+func equal[T any](t testing.TB, what string, got, want T) {
 	t.Helper()
 	if diff := cmp.Diff(want, got, cmpopts.EquateEmpty()); diff != "" {
 		t.Fatalf("%s (-want +got):\n%s", what, diff)
 	}
 }
 
-func wantFault(t *testing.T, err error, class change.Class) {
+func wantFault(t testing.TB, err error, class change.Class) {
 	t.Helper()
 	if err == nil || change.ClassOf(err) != class || class == change.StopTable && change.FixOf(err) == "" {
 		t.Fatalf("got %v (class %d, fix %q), want class %d", err, change.ClassOf(err), change.FixOf(err), class)
@@ -66,23 +66,23 @@ func i32(n int32) []byte { return binary.LittleEndian.AppendUint32(nil, uint32(n
 // writer is a table and one Log of it. Its first column is always the integer id.
 type writer struct {
 	*tableLog
-	t      *testing.T
+	t      testing.TB
 	ctx    context.Context
 	schema *change.Schema
 	// folder is the table's place on disk, if it has one.
 	folder string
 }
 
-func newWriter(t *testing.T, bucket *blob.Bucket, more ...change.Column) *writer {
+func newWriter(t testing.TB, bucket *blob.Bucket, more ...change.Column) *writer {
 	schema := &change.Schema{Columns: append([]change.Column{column("id", change.Int64)}, more...)}
 	w := &writer{tableLog: New(bucket, day).Log(testDir).(*tableLog), t: t, ctx: t.Context(), schema: schema}
 	must(w.Refresh(w.ctx))
 	return w
 }
 
-func inMemory(t *testing.T) *writer { return newWriter(t, memblob.OpenBucket(nil)) }
+func inMemory(t testing.TB) *writer { return newWriter(t, memblob.OpenBucket(nil)) }
 
-func onDisk(t *testing.T, more ...change.Column) *writer {
+func onDisk(t testing.TB, more ...change.Column) *writer {
 	dir := t.TempDir()
 	w := newWriter(t, must(disk.Open(dir)), more...)
 	w.folder = filepath.Join(dir, testDir)

@@ -140,6 +140,7 @@ func TestFiltersFindEveryRow(t *testing.T) {
 rows = pa.concat_tables([pq.read_table(f) for f in Path(path).glob("*.parquet")], promote_options="default")
 table = DeltaTable(path)
 sql, arrow, lazy = QueryBuilder().register("t", table), table.to_pyarrow_dataset(), pl.scan_delta(table)
+sql_types = {"day": "date", "amount": "decimal(38, 8)", "single": "real", "long": "bigint", "short": "smallint", "flag": "boolean"}
 for name in rows.column_names[1:]:
     kind = rows[name].type
     for cell in rows[name].unique():
@@ -153,10 +154,9 @@ for name in rows.column_names[1:]:
             elif pa.types.is_timestamp(kind):
                 zone = '"UTC"' if kind.tz else ""
                 where = f"= arrow_cast({cell.value}, 'Timestamp(Microsecond, {f'Some({zone})' if zone else None})')"
-            elif pa.types.is_decimal(kind):
-                where = f"= cast('{value:f}' as decimal(38, 8))"
             else:
-                where = f"= '{value}'"
+                text = f"{value:f}" if pa.types.is_decimal(kind) else value
+                where = f"= cast('{text}' as {sql_types.get(name, name)})"
         want = ids(rows.filter(by_arrow))
         got = [
             ids(pa.table(sql.execute(f'select id from t where "{name}" {where}').read_all())),

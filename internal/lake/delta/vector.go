@@ -93,10 +93,9 @@ type vectorFile struct {
 
 func (f *vectorFile) add(rows *roaring.Bitmap) (*vector, error) {
 	if f.data == nil {
-		id, err := uuid.NewV7()
-		if err != nil {
-			return nil, err
-		}
+		// uuid.NewV7 would keep its time from going back with the clock that ages the file.
+		id := uuid.New()
+		binary.BigEndian.PutUint64(id[:], uint64(time.Now().UnixMilli())<<16|0x7000)
 		f.place, f.data = encodeZ85(id[:]), []byte{1}
 	}
 	bitmap, err := encodeBitmap(rows)
