@@ -1,0 +1,74 @@
+// Package postgres connects to PostgreSQL 14 and later. As a source it loads
+// tables by binary COPY and follows them through the pgoutput plugin.
+package postgres
+
+import (
+	"errors"
+	"net"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+)
+
+// Kind describes PostgreSQL.
+var Kind = connector.Kind{
+	Name:       "postgres",
+	Schemes:    []string{"postgres", "postgresql"},
+	Settings:   []string{"publication", "slot"},
+	Abilities:  "source: parallel, resumable load; logical replication",
+	TestedOn:   "PostgreSQL 15 and 18",
+	Address:    address,
+	OpenSource: openSource,
+}
+
+func address(raw string) (string, error) {
+	config, err := parseURL(raw)
+	if err != nil {
+		return "", err
+	}
+	c := config.ConnConfig
+	u := url.URL{Scheme: "postgres", Host: net.JoinHostPort(c.Host, strconv.Itoa(int(c.Port))), Path: "/" + c.Database}
+	return u.String(), nil
+}
+
+// parseURL quotes no part of a URL that it refuses, since an unescaped
+// password can spill into any of them.
+func parseURL(raw string) (*pgxpool.Config, error) {
+	malformed := change.Faultf(change.Usage, "the PostgreSQL URL is malformed").
+		WithFix("write postgres://USER:PASSWORD@HOST:PORT/DATABASE?NAME=VALUE, and percent-encode any of @ : / ? # %% in the password")
+	_, rest, _ := strings.Cut(raw, "://")
+	place, query, _ := strings.Cut(rest, "?")
+	authority, path, _ := strings.Cut(place, "/")
+	if strings.Count(authority, "@") > 1 || strings.Contains(path, "@") || strings.Contains(query, "@") && !strings.Contains(place, "/") {
+		return nil, malformed
+	}
+	config, err := pgxpool.ParseConfig(raw)
+	if parse, ok := errors.AsType[*pgconn.ParseConfigError](err); ok {
+		if _, err := url.Parse(raw); err == nil {
+			cause := *parse
+			cause.ConnString = ""
+			return nil, change.Faultf(change.Usage, "the PostgreSQL URL has a wrong parameter: %s", strings.TrimPrefix(cause.Error(), "cannot parse ``: ")).
+				WithFix("correct the parameter, or the PG variable that stands for it")
+		}
+	}
+	if err != nil {
+		return nil, malformed
+	}
+	if c := config.ConnConfig; c.Database == "" {
+		c.Database = c.User
+	}
+	return config, nil
+}
+
+// quote returns a name, or the parts of a qualified one, as SQL.
+func quote(parts ...string) string { return pgx.Identifier(parts).Sanitize() }
+
+// literal returns text as SQL, given standard_conforming_strings.
+func literal(text string) string { return "'" + strings.ReplaceAll(text, "'", "''") + "'" }
