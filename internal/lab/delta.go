@@ -38,8 +38,8 @@ func MirrorDiff(t testing.TB, pgURL, relation, deltaDir string) string {
 // DeltaRows runs a query in deltalake, which sees the table as t. It returns
 // the rows sorted, each as its values' text joined by "|", with NULL as NULL.
 //
-// To count rows, take the length of the result: deltalake's count(*) is wrong
-// on tables of several files.
+// Avoid count(*) and LIMIT: deltalake can get the first wrong on a table of
+// several files, and counts deleted rows towards the second.
 func DeltaRows(t testing.TB, deltaDir, sql string) []string {
 	t.Helper()
 	var rows []string

@@ -105,6 +105,8 @@ func cacheDir() string {
 // and returns its standard output. The test fails if the script does.
 func Python(t testing.TB, script string, args ...string) []byte {
 	t.Helper()
+	// Skip the interpreter's shutdown, which deltalake's threads can abort.
+	script += "\nimport os, sys; sys.stdout.flush(); os._exit(0)"
 	return output(t, exec.Command(Program(t, "readers", "python"), append([]string{"-I", "-X", "utf8", "-c", script}, args...)...))
 }
 

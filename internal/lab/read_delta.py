@@ -30,8 +30,12 @@ SHOWN = 5
 
 
 def query_delta(path: str, sql: str) -> pa.RecordBatchReader:
-    result = QueryBuilder().register("t", DeltaTable(path)).execute(sql)
-    return pa.RecordBatchReader.from_stream(result)
+    builder = QueryBuilder().register("t", DeltaTable(path))
+    # deltalake 1.5 applies a deletion vector to a file's rows as they arrive, so it drops the
+    # wrong ones if a scan is parallel or skips part of a file. Whole files are still skipped.
+    for setting in "target_partitions = 1", "parquet.enable_page_index = false", "parquet.pruning = false":
+        builder.execute(f"SET datafusion.execution.{setting}").read_all()
+    return pa.RecordBatchReader.from_stream(builder.execute(sql))
 
 
 def is_list(kind: pa.DataType) -> bool:
