@@ -33,11 +33,11 @@ type Log interface {
 	Schema(ctx context.Context, capture int64) (*change.Schema, error)
 }
 
-// ErrHole means that entries were deleted from the middle of a log.
-var ErrHole = errors.New("entries are missing from the change log")
-
 var (
-	errMoved    = errors.New("the change log no longer holds the stream's position")
+	// ErrHole means that entries were deleted from the middle of a log.
+	ErrHole = errors.New("entries are missing from the change log")
+	// ErrMoved means that the log was trimmed past a stream, or replaced by another.
+	ErrMoved    = errors.New("the change log no longer holds the stream's position")
 	errPageFull = errors.New("the page is full")
 )
 
@@ -51,16 +51,21 @@ const (
 	valueBytes = 64
 )
 
-// Stream implements connector.Source.Stream over a trigger log.
-func Stream(ctx context.Context, d Dialect, log Log, bounds *Boundaries, from Point, sink connector.Sink) error {
+// Stream implements connector.Source.Stream over a trigger log, and also returns how far it came.
+func Stream(ctx context.Context, d Dialect, log Log, bounds *Boundaries, from Point, sink connector.Sink) (Point, error) {
 	s := &stream{dialect: d, log: log, sink: sink, at: from, captures: map[int64]*capture{}}
+	err := s.follow(ctx, bounds)
+	return s.at, err
+}
+
+func (s *stream) follow(ctx context.Context, bounds *Boundaries) error {
 	for pause := firstPause; ctx.Err() == nil; {
-		head, err := log.Head(ctx)
+		head, err := s.log.Head(ctx)
 		if err != nil {
 			return err
 		}
-		if here, err := log.Find(ctx, s.at.Seq); err != nil || here.Position() != s.at.Position() {
-			return cmp.Or(err, errMoved)
+		if here, err := s.log.Find(ctx, s.at.Seq); err != nil || here.Position() != s.at.Position() {
+			return cmp.Or(err, ErrMoved)
 		}
 		if head.Seq > s.at.Seq {
 			for pause = firstPause; head.Seq > s.at.Seq; {
@@ -71,7 +76,7 @@ func Stream(ctx context.Context, d Dialect, log Log, bounds *Boundaries, from Po
 			}
 			continue
 		}
-		if err := sink.Idle(s.at.Position()); err != nil {
+		if err := s.sink.Idle(s.at.Position()); err != nil {
 			return err
 		}
 		time.Sleep(pause)
@@ -160,7 +165,7 @@ func (s *stream) readPage(ctx context.Context, end Point) error {
 	}
 	// The database may have been restored since the last read.
 	if still, err := s.log.Find(ctx, end.Seq); err != nil || still.Mark != end.Mark {
-		return cmp.Or(err, errMoved)
+		return cmp.Or(err, ErrMoved)
 	}
 	if n := len(s.entries); n == 0 || s.entries[n-1].Op == change.Before {
 		return ErrHole

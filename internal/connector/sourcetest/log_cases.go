@@ -79,7 +79,6 @@ func remove(f *fixture) {
 		f.expectHolder(false)
 	}
 	f.exec(`DELETE FROM pets WHERE id = 1`)
-	must(f, f.src.Recognise(f.Context(), last))
 	if earliest := Retain(f, f.src, "pets"); !last.Before(earliest) {
 		f.Fatalf("a new log starts at %q, which hides the gap after %q", earliest.At, last.At)
 	}

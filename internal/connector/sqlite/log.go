@@ -1,6 +1,7 @@
 package sqlite
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,8 @@ import (
 	"os"
 	"slices"
 	"time"
+
+	lib "modernc.org/sqlite/lib"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -41,7 +44,7 @@ func (l *logReader) point(row []relational.Value) relational.Point {
 func (l *logReader) Head(ctx context.Context) (relational.Point, error) {
 	if l.file != nil {
 		if now, err := os.Stat(l.path); err != nil || !os.SameFile(l.file, now) {
-			return relational.Point{}, fmt.Errorf("%s has been replaced or deleted", l.path)
+			return relational.Point{}, fmt.Errorf("%s has been replaced or deleted: %w", l.path, relational.ErrMoved)
 		}
 	}
 	return l.Find(ctx, math.MaxInt64)
@@ -95,7 +98,13 @@ func (s *source) Stream(ctx context.Context, from change.Position, _ bool, sink 
 		return err
 	}
 	defer c.close()
-	err = relational.Stream(ctx, s.dialect(), &logReader{c, s.names, start.Epoch, s.path, file}, &s.bounds, start, sink)
+	reached, err := relational.Stream(ctx, s.dialect(), &logReader{c, s.names, start.Epoch, s.path, file}, &s.bounds, start, sink)
+	if s.reach(reached); errors.Is(err, relational.ErrMoved) || hasCode(err, lib.SQLITE_ERROR) {
+		if v, failure := s.begin(ctx); failure == nil {
+			defer v.close()
+			return cmp.Or(v.recognise(ctx, reached), err)
+		}
+	}
 	if errors.Is(err, relational.ErrHole) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -117,7 +126,6 @@ func (s *source) Head(ctx context.Context) (change.Position, error) {
 	return v.head.Position(), nil
 }
 
-// Recognise accepts a file that has no log, as it must after Remove. Retain then shows the gap.
 func (s *source) Recognise(ctx context.Context, latest change.Position) error {
 	if latest.IsZero() {
 		return nil
@@ -131,22 +139,31 @@ func (s *source) Recognise(ctx context.Context, latest change.Position) error {
 		return err
 	}
 	defer v.close()
-	switch st := v.state; {
-	case st == nil || slices.Contains(st.Follows, p.Epoch):
-	case st.Epoch != p.Epoch:
-		return change.Faultf(change.StopJob, "%s is not the database that the target was copied from", s.path).WithFix(fixStartOver)
-	default:
-		found, err := v.reader().Find(ctx, p.Seq)
-		if err != nil {
-			return err
-		}
-		if p.Seq >= st.First && found.Position() != latest {
-			return change.Faultf(change.StopJob, "%s lacks changes that the target has, as a restored backup would", s.path).WithFix(fixStartOver)
-		}
+	if err := v.recognise(ctx, p); err != nil {
+		return err
+	}
+	if s.reach(p); v.state != nil && v.state.Epoch == p.Epoch {
 		s.bounds.Stored(p)
 	}
-	s.remember(p.Epoch)
 	return nil
+}
+
+// recognise fails unless the database has the history that leads to p. The
+// remains of a log will do, because Retain then shows the gap.
+func (v *view) recognise(ctx context.Context, p relational.Point) error {
+	switch st := v.state; {
+	case st == nil && v.src.installedIn(v.catalog), st != nil && slices.Contains(st.Follows, p.Epoch):
+		return nil
+	case st == nil, st.Epoch != p.Epoch:
+		return change.Faultf(change.StopJob, "%s is not the database that the target was copied from, or is a backup from before that", v.src.path).
+			WithFix(fixStartOver)
+	}
+	// An entry that is missing from the middle is a hole, which the stream reports.
+	found, err := v.reader().Find(ctx, p.Seq)
+	if err == nil && (p.Seq > v.head.Seq || found.Seq == p.Seq && found.Mark != p.Mark) {
+		return change.Faultf(change.StopJob, "%s lacks changes that the target has, as a restored backup would", v.src.path).WithFix(fixStartOver)
+	}
+	return err
 }
 
 // trimEntries is the most that one transaction deletes, so that writers wait little.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/relational"
 )
 
 func (s *source) Retain(ctx context.Context, tables []connector.Table) (change.Position, error) {
@@ -24,12 +25,21 @@ func (s *source) Retain(ctx context.Context, tables []connector.Table) (change.P
 }
 
 func (s *source) retain(ctx context.Context, want func(st *state, table string) bool) (change.Position, error) {
+	s.mu.Lock()
+	reached := s.reached
+	s.mu.Unlock()
 	// Look before taking the write lock: most calls have nothing to do.
 	v, err := s.begin(ctx)
 	if err != nil {
 		return change.Position{}, err
 	}
 	defer v.close()
+	// Nothing is installed in a file that has taken the place of ours.
+	if reached.Epoch != 0 {
+		if err := v.recognise(ctx, reached); err != nil {
+			return change.Position{}, err
+		}
+	}
 	_, settled, err := v.toRetain(ctx, want)
 	if err == nil && !settled {
 		err = v.retain(ctx, want)
@@ -37,7 +47,8 @@ func (s *source) retain(ctx context.Context, want func(st *state, table string) 
 	if err != nil {
 		return change.Position{}, err
 	}
-	s.remember(append(v.state.Follows, v.state.Epoch)...)
+	s.retaining.Store(true)
+	s.reach(v.head, v.state.Follows...)
 	s.bounds.Start(v.state.first())
 	return v.state.first().Position(), nil
 }
@@ -89,10 +100,8 @@ func (v *view) startLog(ctx context.Context, width int) error {
 	for _, epoch := range st.Follows {
 		st.Epoch = max(st.Epoch, epoch+1)
 	}
-	values := list(slots(firstColumns(width)))
-	err := v.exec(ctx,
-		fmt.Sprintf("CREATE TABLE %s(%s, %s)", quote(s.log), logColumns, values),
-		fmt.Sprintf("CREATE TABLE %s(tag, who, place, %s)", quote(s.held), values),
+	tables := s.valueTables(width)
+	err := v.exec(ctx, tables[s.log], tables[s.held],
 		fmt.Sprintf("CREATE INDEX %s ON %s(tag)", quote(s.held+"_tag"), quote(s.held)),
 		fmt.Sprintf("CREATE INDEX %s ON %s(who)", quote(s.held+"_who"), quote(s.held)),
 		fmt.Sprintf("CREATE TABLE %s(id INTEGER PRIMARY KEY, json, retired)", quote(s.state)))
@@ -106,6 +115,15 @@ func (v *view) startLog(ctx context.Context, width int) error {
 		err = v.refresh(ctx)
 	}
 	return err
+}
+
+// valueTables defines, by name, the tables that hold the application's values.
+func (n names) valueTables(width int) map[string]string {
+	values := list(slots(firstColumns(width)))
+	return map[string]string{
+		n.log:  fmt.Sprintf("CREATE TABLE %s(%s, %s)", quote(n.log), logColumns, values),
+		n.held: fmt.Sprintf("CREATE TABLE %s(tag, who, place, %s)", quote(n.held), values),
+	}
 }
 
 func firstColumns(n int) []int { return (&change.Schema{Columns: make([]change.Column, n)}).All() }
@@ -183,13 +201,21 @@ func (v *view) retire(ctx context.Context, c *capture) error {
 	return v.exec(ctx, statements...)
 }
 
-// widen makes room in the log for that many values.
+// widen makes room for that many values. Each ALTER reads the whole schema
+// again, so all new columns but the last are written into the definition directly.
 func (v *view) widen(ctx context.Context, width int) error {
 	columns, err := v.number(ctx, "SELECT count(*) FROM pragma_table_info("+literal(v.src.log)+")")
-	for i := int(columns) - firstValue; i < width && err == nil; i++ {
-		err = v.exec(ctx, fmt.Sprint("ALTER TABLE ", quote(v.src.log), " ADD v", i), fmt.Sprint("ALTER TABLE ", quote(v.src.held), " ADD v", i))
+	if err != nil || int(columns)-firstValue >= width {
+		return err
 	}
-	return err
+	for name, sql := range v.src.valueTables(width - 1) {
+		err := v.exec(ctx, "PRAGMA writable_schema = ON", "UPDATE sqlite_master SET sql = "+literal(sql)+" WHERE name = "+literal(name),
+			"PRAGMA writable_schema = RESET", fmt.Sprint("ALTER TABLE ", quote(name), " ADD v", width-1))
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // install creates a capture's triggers, and makes sure that they leave the table writable.
@@ -217,9 +243,12 @@ func (s *source) Remove(ctx context.Context) ([]string, error) {
 		return nil, err
 	}
 	defer c.close()
+	s.mu.Lock()
+	s.reached = relational.Point{}
+	s.mu.Unlock()
 	// The state is not read, so that a damaged one can be removed.
 	cat, err := readCatalog(ctx, c)
-	if err != nil || !slices.ContainsFunc(cat.objects, func(o object) bool { return strings.HasPrefix(o.name, s.prefix) }) {
+	if err != nil || !s.installedIn(cat) {
 		return nil, err
 	}
 	if err := c.exec(ctx, "BEGIN IMMEDIATE"); err != nil {

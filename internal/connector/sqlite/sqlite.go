@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -44,12 +45,17 @@ type source struct {
 	names
 	path, cache string
 	bounds      relational.Boundaries
+	// retaining is set by the first Retain, and doubts counts the unsettled stamps since.
+	retaining atomic.Bool
+	doubts    atomic.Int64
 
 	mu sync.Mutex
 	// soundKeys says, for each table that has been looked at, whether its primary key can serve as a key.
 	soundKeys map[string]bool
 	// epochs holds those of the logs that the target may have positions in.
 	epochs []int64
+	// reached is the latest point known in the last of those logs, or zero after Remove.
+	reached relational.Point
 	// holed is the epoch of a log from which entries are missing.
 	holed int64
 }
@@ -82,10 +88,14 @@ func (s *source) dialect() dialect {
 	}}
 }
 
-func (s *source) remember(epochs ...int64) {
+// reach notes a point that the database has had, and the epochs of logs before it.
+func (s *source) reach(p relational.Point, earlier ...int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.epochs = slices.Compact(slices.Sorted(slices.Values(append(s.epochs, epochs...))))
+	s.epochs = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.epochs, earlier, []int64{p.Epoch}))))
+	if s.reached.Position().Before(p.Position()) {
+		s.reached = p
+	}
 }
 
 // view is the database as one transaction sees it.
@@ -152,9 +162,7 @@ func (v *view) discover(ctx context.Context, want func(change.Name) bool) ([]*ta
 		if err := errors.Join(v.settleKey(ctx, t), v.chooseCapture(ctx, t), v.estimate(ctx, t)); err != nil {
 			return nil, err
 		}
-		if v.state != nil {
-			t.Stamp = v.state.stamp(t, v.version)
-		}
+		t.Stamp = v.stamp(t)
 	}
 	return tables, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/zeebo/xxh3"
@@ -32,6 +33,10 @@ func namesFor(pipeline string) names {
 }
 
 func (n names) triggerPrefix(capture int64) string { return fmt.Sprint(n.prefix, capture, "_") }
+
+func (n names) installedIn(cat *catalog) bool {
+	return slices.ContainsFunc(cat.objects, func(o object) bool { return strings.HasPrefix(o.name, n.prefix) })
+}
 
 // state is row 0 of the state table. The other rows are captures.
 type state struct {
@@ -126,14 +131,21 @@ func (n names) save(ctx context.Context, c *conn, id int64, value any) error {
 
 // stamp returns a table's Stamp. After any change to the schema it has a
 // question mark, until Retain has looked into what the change did.
-func (st *state) stamp(t *table, version int64) string {
-	var stamp string
-	c := st.live[t.ID]
-	if c != nil && c.Schema.SameShape(t.Schema) {
-		stamp = c.Schema.Stamp
+func (v *view) stamp(t *table) string {
+	if v.state == nil || v.state.live[t.ID] == nil {
+		return ""
 	}
-	if c != nil && (stamp == "" || st.Version != version) {
-		stamp += fmt.Sprint("?", version)
+	c := v.state.live[t.ID]
+	doubt := fmt.Sprint("?", v.version)
+	if v.src.retaining.Load() {
+		// No two looks agree, so a change just after Retain still leads to another call of it.
+		doubt += fmt.Sprint(".", v.src.doubts.Add(1))
 	}
-	return stamp
+	switch {
+	case !c.Schema.SameShape(t.Schema):
+		return doubt
+	case v.state.Version != v.version:
+		return c.Schema.Stamp + doubt
+	}
+	return c.Schema.Stamp
 }
