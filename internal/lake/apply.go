@@ -4,30 +4,26 @@ import (
 	"context"
 	"slices"
 
-	"github.com/RoaringBitmap/roaring/v2"
-
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/lake/keyindex"
 )
 
 // write applies a batch: each change marks the old row dead, and adds the new one to the tail.
 func (w *work) write(ctx context.Context, b *change.Batch) error {
-	if err := w.usable(); err != nil {
-		return err
-	}
-	if w.state.Damage != "" && !w.replaced {
-		return change.Faultf(change.Reload, "%s", w.state.Damage)
-	}
 	b, mapped, err := mapInfinities(b)
 	if err != nil {
 		return err
+	} else if err := w.adopt(ctx, b.Schema); err != nil {
+		return err
 	}
 	w.mapped += mapped
-	if !b.Schema.SameShape(w.schema) {
-		if err := w.release(ctx); err != nil {
-			return err
+	keyed, versioned := len(b.Schema.Key) > 0, b.Schema.Versioned
+	if w.files == nil && (versioned || !keyed) && !slices.ContainsFunc(b.Ops, func(op change.Op) bool { return op != change.Insert }) {
+		// Rows that replace none need no index, and a table that only grows never gets one.
+		if w.appender == nil {
+			w.appender = &stager{store: w.store, schema: w.schema}
 		}
-		w.schema = b.Schema
+		return w.appender.write(ctx, b)
 	}
 	if err := w.useIndex(ctx); err != nil {
 		return err
@@ -36,9 +32,11 @@ func (w *work) write(ctx context.Context, b *change.Batch) error {
 	if err := w.index.Prepare(w.keys); err != nil {
 		return err
 	}
+	if err := w.keepLatest(ctx, func(row int) bool { return b.Ops[row] == change.Update }); err != nil {
+		return err
+	}
 	w.startTail()
 	partial := slices.ContainsFunc(b.Columns, func(v change.Vector) bool { return slices.Contains(v.States, change.Unchanged) })
-	keyed := len(b.Schema.Key) > 0
 
 	var old keyindex.Place // of the row that the next Update replaces; its File is 0 for none
 	whole := 0             // rows from here on are placed in the tail, and not copied to it yet
@@ -50,7 +48,11 @@ func (w *work) write(ctx context.Context, b *change.Batch) error {
 			old = w.kill(key, keyed)
 			continue
 		}
-		if keyed {
+		if versioned && op == change.Insert {
+			for more := true; more; { // the earlier versions leave the index, and stay in the table
+				_, more = w.index.Take(key)
+			}
+		} else if keyed {
 			if own := w.kill(key, true); row == 0 || b.Ops[row-1] != change.Before {
 				old = own
 			}
@@ -69,6 +71,30 @@ func (w *work) write(ctx context.Context, b *change.Batch) error {
 	return w.drainTail(ctx)
 }
 
+// adopt readies the work for rows of s.
+func (w *work) adopt(ctx context.Context, s *change.Schema) error {
+	if err := w.usable(); err != nil {
+		return err
+	} else if w.state.Damage != "" && !w.replaced {
+		return change.Faultf(change.Reload, "%s", w.state.Damage)
+	} else if s.SameShape(w.schema) {
+		return nil
+	}
+	err := w.release(ctx)
+	w.schema = s
+	return err
+}
+
+func (w *work) finishAppending() error {
+	a := w.appender
+	if a == nil {
+		return nil
+	}
+	err := a.finishFile()
+	w.appender, w.added, w.written = nil, append(w.added, a.Files...), append(w.written, paths(a.Files)...)
+	return err
+}
+
 // kill marks one row with a key as dead, or all of them, and returns its place.
 func (w *work) kill(key keyindex.Hash, all bool) keyindex.Place {
 	var last keyindex.Place
@@ -77,12 +103,7 @@ func (w *work) kill(key keyindex.Hash, all bool) keyindex.Place {
 		if !ok {
 			return last
 		}
-		dead := w.dead[p.File]
-		if dead == nil {
-			dead = roaring.New()
-			w.dead[p.File] = dead
-		}
-		dead.Add(p.Row)
+		w.dead.add(p)
 		if last = p; !all {
 			return last
 		}

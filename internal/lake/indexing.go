@@ -13,11 +13,10 @@ import (
 func (w *work) useIndex(ctx context.Context) error {
 	if w.files != nil {
 		return nil
+	} else if err := w.finishAppending(); err != nil {
+		return err
 	}
-	files := append([]File{}, w.base()...)
-	for _, info := range w.added {
-		files = append(files, asFile(info))
-	}
+	files := w.visible()
 	missing := make(map[string]File, len(files))
 	for _, f := range files {
 		missing[f.Path] = f
@@ -37,8 +36,8 @@ func (w *work) useIndex(ctx context.Context) error {
 		w.index = index
 	}
 	w.files = make(map[uint32]File, len(files))
-	for number, indexed := range w.index.Files {
-		if f, live := missing[indexed.Path]; live {
+	for number, known := range w.index.Files {
+		if f, live := missing[known.Path]; live {
 			w.files[number] = f
 			delete(missing, f.Path)
 		} else {
@@ -56,8 +55,8 @@ func (w *work) useIndex(ctx context.Context) error {
 // indexFits reports whether the index knows of every deletion in the files that
 // it has, and is not mostly taken up by files that are gone.
 func (t *table) indexFits(live map[string]File, rows int) bool {
-	for _, indexed := range t.index.Files {
-		if f, ok := live[indexed.Path]; ok && f.Vector != indexed.Vector {
+	for _, known := range t.index.Files {
+		if f, ok := live[known.Path]; ok && f.Vector != known.Vector {
 			return false
 		}
 	}
@@ -71,7 +70,7 @@ func (w *work) indexFile(ctx context.Context, f File) error {
 	}
 	number := w.index.AddFile(keyindex.File{Path: f.Path, Vector: f.Vector})
 	w.files[number] = f
-	return w.store.scan(ctx, w.schema, f, w.schema.Identity(), func(first uint32, b *change.Batch) error {
+	return w.store.scan(ctx, w.schema, f, indexed(w.schema), func(first uint32, b *change.Batch) error {
 		w.keys = hashKeys(w.keys[:0], w.index, b)
 		// Slots that are fetched together must stay in the processor's cache until they are used.
 		const step = 512
@@ -89,8 +88,16 @@ func (w *work) indexFile(ctx context.Context, f File) error {
 	})
 }
 
+// indexed returns the columns that the index is keyed by. A key's versions share an entry.
+func indexed(s *change.Schema) []int {
+	if s.Versioned {
+		return s.Key[:len(s.Key)-1]
+	}
+	return s.Identity()
+}
+
 func hashKeys(dst []keyindex.Hash, index *keyindex.Index, b *change.Batch) []keyindex.Hash {
-	identity := b.Schema.Identity()
+	identity := indexed(b.Schema)
 	key := make([]byte, 0, 64)
 	for row := range b.Len() {
 		key = b.AppendIdentity(key[:0], row, identity)

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"math"
 	"runtime"
 	"syscall"
 
+	"github.com/RoaringBitmap/roaring/v2"
 	"github.com/google/uuid"
 	"gocloud.dev/blob"
 	"gocloud.dev/gcerrors"
@@ -112,6 +114,7 @@ type openFile struct {
 	bucket *blob.Bucket
 	key    string
 	failed error // the store's last error
+	passed error
 }
 
 func (s store) open(ctx context.Context, schema *change.Schema, f File, bufferBytes int) (*openFile, error) {
@@ -135,11 +138,17 @@ func (o *openFile) ReadAt(p []byte, offset int64) (int, error) {
 	return n, err
 }
 
+// pass notes an error that is not the file's.
+func (o *openFile) pass(err error) error {
+	o.passed = err
+	return err
+}
+
 // explain tells a store that failed from a file that is gone or damaged.
 func (o *openFile) explain(err error) error {
 	switch {
-	case err == nil:
-		return nil
+	case err == nil, o.passed != nil:
+		return err
 	case o.failed != nil && gcerrors.Code(o.failed) != gcerrors.NotFound:
 		return o.failed
 	default:
@@ -149,20 +158,30 @@ func (o *openFile) explain(err error) error {
 
 // scan passes on some columns of a file's rows, deleted ones too.
 func (s store) scan(ctx context.Context, schema *change.Schema, f File, columns []int, emit func(first uint32, b *change.Batch) error) error {
-	file, err := s.open(ctx, schema, f, min(1<<20, max(16<<10, 4<<20/len(columns))))
+	return s.read(ctx, schema, f, len(columns), func(file *openFile) error {
+		return file.Scan(columns, func(first int64, b *change.Batch) error { return file.pass(emit(uint32(first), b)) })
+	})
+}
+
+// pick passes on some columns of some of a file's rows, in order.
+func (s store) pick(ctx context.Context, schema *change.Schema, f File, rows *roaring.Bitmap, columns []int, emit connector.Emit) error {
+	spread := len(columns)
+	if int64(rows.GetCardinality())*1000 < f.Rows {
+		spread = math.MaxInt // reading ahead would fetch only pages that are not needed
+	}
+	return s.read(ctx, schema, f, spread, func(file *openFile) error {
+		return file.Pick(roaring.Values(rows), columns, func(b *change.Batch) error { return file.pass(emit(b)) })
+	})
+}
+
+// read shares a fixed amount of read-ahead among that many columns.
+func (s store) read(ctx context.Context, schema *change.Schema, f File, columns int, use func(*openFile) error) error {
+	file, err := s.open(ctx, schema, f, min(1<<20, max(32<<10, 4<<20/columns)))
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	var emitErr error
-	err = file.Scan(columns, func(first int64, b *change.Batch) error {
-		emitErr = emit(uint32(first), b)
-		return emitErr
-	})
-	if emitErr != nil {
-		return emitErr
-	}
-	return file.explain(err)
+	return file.explain(use(file))
 }
 
 // scanLive emits the rows of parts that are not deleted, in order.

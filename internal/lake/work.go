@@ -27,11 +27,13 @@ type work struct {
 	// files holds every finished file by its number in the index, once that is in use.
 	files map[uint32]File
 	// dead holds the rows that this work deletes, by file number.
-	dead map[uint32]*roaring.Bitmap
+	dead places
 
-	tail    tail
-	readers map[uint32]*openFile
-	keys    []keyindex.Hash
+	// New rows go to the appender until the index is in use, and then to the tail.
+	appender *stager
+	tail     tail
+	readers  map[uint32]*openFile
+	keys     []keyindex.Hash
 
 	// overtaken is set if another writer has committed since the work began.
 	overtaken bool
@@ -45,7 +47,7 @@ func (t *table) begin(ctx context.Context, s *change.Schema) error {
 	if err := t.open(ctx); err != nil {
 		return err
 	}
-	t.work = &work{table: t, schema: s, dead: map[uint32]*roaring.Bitmap{}, readers: map[uint32]*openFile{}}
+	t.work = &work{table: t, schema: s, dead: places{}, readers: map[uint32]*openFile{}}
 	return nil
 }
 
@@ -58,6 +60,9 @@ func (t *table) abandon() {
 	w.closeReaders()
 	if w.tail.file != nil {
 		w.tail.file.abort()
+	}
+	if w.appender != nil {
+		w.appender.Abort()
 	}
 	t.store.discard(w.written)
 	if w.files != nil {
@@ -102,12 +107,16 @@ func (w *work) usable() error {
 	}
 }
 
-// base returns the committed files that the work builds on.
-func (w *work) base() []File {
-	if w.replaced {
-		return nil
+// visible returns the committed files that the work builds on, and those that it has finished.
+func (w *work) visible() []File {
+	var files []File
+	if !w.replaced {
+		files = append(files, w.log.Files()...)
 	}
-	return w.log.Files()
+	for _, info := range w.added {
+		files = append(files, asFile(info))
+	}
+	return files
 }
 
 func asFile(info datafile.Info) File { return File{Path: info.Path, Size: info.Size, Rows: info.Rows} }
@@ -120,6 +129,9 @@ func (w *work) held() int {
 	if w.tail.file != nil {
 		held += w.tail.file.Held()
 	}
+	if w.appender != nil && w.appender.file != nil {
+		held += w.appender.file.Held()
+	}
 	return held
 }
 
@@ -127,7 +139,7 @@ func (w *work) held() int {
 func (w *work) release(ctx context.Context) error {
 	w.closeReaders()
 	w.keys = nil
-	return w.finishTail(ctx)
+	return errors.Join(w.finishAppending(), w.finishTail(ctx))
 }
 
 // commit makes the work durable with the step's checkpoint.
