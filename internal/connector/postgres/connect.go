@@ -10,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
@@ -87,16 +86,6 @@ func prepareSession(ctx context.Context, conn *pgconn.PgConn) error {
 	}
 	return conn.Exec(ctx, `SELECT set_config(name, '0', false)
 		FROM unnest(ARRAY['idle_session_timeout', 'transaction_timeout']) name WHERE current_setting(name, true) <> '0'`).Close()
-}
-
-// rawBytes returns the statement that lets through the text of a database that
-// has no encoding. The server would fail a whole stream on one invalid byte,
-// where the decoders stop one table and name the row.
-func rawBytes(conn *pgx.Conn, set string) string {
-	if conn.PgConn().ParameterStatus("server_encoding") != "SQL_ASCII" {
-		return ""
-	}
-	return set + " client_encoding = 'SQL_ASCII';"
 }
 
 // The error codes that we act on.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -43,18 +44,16 @@ func address(raw string) (string, error) {
 func parseURL(raw string) (*pgxpool.Config, error) {
 	malformed := change.Faultf(change.Usage, "the PostgreSQL URL is malformed").
 		WithFix("write postgres://USER:PASSWORD@HOST:PORT/DATABASE?NAME=VALUE, and percent-encode any of @ : / ? # %% in the password")
-	_, rest, _ := strings.Cut(raw, "://")
-	place, query, _ := strings.Cut(rest, "?")
-	authority, path, _ := strings.Cut(place, "/")
-	if strings.Count(authority, "@") > 1 || strings.Contains(path, "@") || strings.Contains(query, "@") && !strings.Contains(place, "/") {
+	if hasStrayAt(raw) {
 		return nil, malformed
 	}
 	config, err := pgxpool.ParseConfig(raw)
 	if parse, ok := errors.AsType[*pgconn.ParseConfigError](err); ok {
-		if _, err := url.Parse(raw); err == nil {
-			cause := *parse
-			cause.ConnString = ""
-			return nil, change.Faultf(change.Usage, "the PostgreSQL URL has a wrong parameter: %s", strings.TrimPrefix(cause.Error(), "cannot parse ``: ")).
+		cause := *parse
+		cause.ConnString = ""
+		text := strings.TrimPrefix(cause.Error(), "cannot parse ``: ")
+		if _, err := url.Parse(raw); err == nil && !strings.HasPrefix(text, "failed to parse as") {
+			return nil, change.Faultf(change.Usage, "the PostgreSQL URL has a wrong parameter: %s", text).
 				WithFix("correct the parameter, or the PG variable that stands for it")
 		}
 	}
@@ -65,6 +64,23 @@ func parseURL(raw string) (*pgxpool.Config, error) {
 		c.Database = c.User
 	}
 	return config, nil
+}
+
+// hasStrayAt reports an @ that may end a password which the driver would read as a host, a database or a parameter.
+func hasStrayAt(raw string) bool {
+	_, rest, _ := strings.Cut(raw, "://")
+	place, query, _ := strings.Cut(rest, "?")
+	authority, path, _ := strings.Cut(place, "/")
+	switch ats := strings.Count(authority, "@"); {
+	case ats > 1, strings.Contains(path, "@"):
+		return true
+	case ats == 1:
+		return false
+	}
+	return slices.ContainsFunc(strings.Split(query, "&"), func(parameter string) bool {
+		name, _, _ := strings.Cut(parameter, "=")
+		return strings.Contains(parameter, "@") && name != "user" && name != "password"
+	})
 }
 
 // quote returns a name, or the parts of a qualified one, as SQL.

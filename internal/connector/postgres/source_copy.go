@@ -35,8 +35,14 @@ func (snap *snapshot) read(ctx context.Context, t described, s *change.Schema, p
 	if clause != "" {
 		settings = "SET LOCAL enable_seqscan = off;" // Old statistics must not turn each chunk into a whole scan.
 	}
+	if unencoded(conn) {
+		settings += "SET LOCAL " + rawEncoding
+		for i, c := range s.Columns {
+			decoders[i] = validating(decoders[i], c.Type)
+		}
+	}
 	// With the rollback in the same query, a slow emit of the last rows holds no lock.
-	sql := fmt.Sprintf("%s%sCOPY (SELECT %s FROM %s t%s) TO STDOUT (FORMAT binary); ROLLBACK", settings, rawBytes(conn, "SET LOCAL"), list, part.from(), clause)
+	sql := fmt.Sprintf("%sCOPY (SELECT %s FROM %s t%s) TO STDOUT (FORMAT binary); ROLLBACK", settings, list, part.from(), clause)
 	rows := &copyRows{batch: batches.Get().(*change.Batch), decoders: decoders, emit: emit}
 	defer batches.Put(rows.batch)
 	rows.batch.Reshape(s)

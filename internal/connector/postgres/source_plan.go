@@ -25,15 +25,20 @@ type plannedColumn struct {
 	identity     bool
 }
 
-func newPlan(l *layout, s *change.Schema, types *codec.Types) *plan {
+func newPlan(l *layout, s *change.Schema, types *codec.Types, validate bool) *plan {
 	p := &plan{schema: s, stamp: stampOf(s)}
 	if p.misfit = p.compare(l, types); p.misfit != "" {
 		return p
 	}
 	identity := s.Identity()
 	for i, c := range l.columns {
-		decode, known := types.Binary(c.oid, s.Columns[i].Type)
-		p.columns = append(p.columns, plannedColumn{decode, types.Text(c.oid, s.Columns[i].Type), slices.Contains(identity, i)})
+		to := s.Columns[i].Type
+		binary, known := types.Binary(c.oid, to)
+		text := types.Text(c.oid, to)
+		if validate {
+			binary, text = validating(binary, to), validating(text, to)
+		}
+		p.columns = append(p.columns, plannedColumn{binary, text, slices.Contains(identity, i)})
 		p.needsText = p.needsText || !known
 	}
 	return p
@@ -133,33 +138,6 @@ func (p *plan) append(b *change.Batch, op change.Op, row []cell) error {
 	}
 	b.Ops = append(b.Ops, op)
 	return bad.fault(b)
-}
-
-// badCell remembers the first cell of a row that could not be decoded. The row
-// is finished all the same, so that the fault can name its key.
-type badCell struct {
-	column int
-	err    error
-}
-
-func (bad *badCell) decode(v *change.Vector, column int, decode codec.Decoder, data []byte) {
-	var err error
-	if v.Data, err = decode(v.Data, data); err == nil {
-		v.Seal()
-		return
-	}
-	v.AppendEmpty(change.Null)
-	if bad.err == nil {
-		bad.column, bad.err = column, err
-	}
-}
-
-// fault returns that of b's last row, or nil.
-func (bad *badCell) fault(b *change.Batch) error {
-	if bad.err == nil || change.ClassOf(bad.err) == change.Reload {
-		return bad.err
-	}
-	return b.BadValue(b.Len()-1, bad.column, bad.err)
 }
 
 func reload(s *change.Schema, why string) error {

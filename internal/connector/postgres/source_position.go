@@ -103,6 +103,9 @@ func (s *source) mark(ctx context.Context) (p point, err error) {
 	err = s.askRow(ctx, `SELECT `+lineageColumns+`, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
 		WHEN pg_current_xact_id() IS NOT NULL THEN pg_logical_emit_message(false, $1, $2::text) END - '0/0'`,
 		[]any{messagePrefix, strconv.FormatInt(now, 10)}, p.columns()...)
+	if codeOf(err) == codeNoPrivilege {
+		return p, change.Faultf(change.StopJob, "mark a place in the log: %w", err).WithFix("grant the role EXECUTE on that function")
+	}
 	p.witness, p.quiet = witness{p.at, now}, p.at
 	return p, err
 }

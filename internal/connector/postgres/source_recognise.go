@@ -40,8 +40,13 @@ func (s *source) Recognise(ctx context.Context, latest change.Position) error {
 	if err := admits(here, p); err != nil {
 		return err
 	}
-	if p.timeline != 0 && p.timeline != here.timeline {
-		if err := s.checkFork(ctx, p, here.timeline); err != nil {
+	if p.timeline != here.timeline {
+		w, err := s.connectSender(ctx)
+		if err != nil {
+			return err
+		}
+		err = w.checkFork(ctx, p, here.timeline)
+		if w.close(ctx); err != nil {
 			return err
 		}
 	}
@@ -64,16 +69,14 @@ func (s *source) Recognise(ctx context.Context, latest change.Position) error {
 	return err
 }
 
-// checkFork fails unless the server's timeline left that of p at or after p.
-func (s *source) checkFork(ctx context.Context, p point, timeline uint32) error {
-	w, err := s.connectSender(ctx)
-	if err != nil {
-		return err
+// checkFork fails unless the server's timeline is that of p, or left it at or after p.
+func (w *sender) checkFork(ctx context.Context, p point, timeline uint32) error {
+	if p.timeline == 0 || p.timeline == timeline {
+		return nil
 	}
-	defer w.close(ctx)
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	row, err := w.command(ctx, fmt.Sprint("TIMELINE_HISTORY ", timeline))
+	row, err := w.command(ctx, fmt.Sprint("TIMELINE_HISTORY ", timeline), 2)
 	if err != nil {
 		return fmt.Errorf("read the history of timeline %d: %w", timeline, err)
 	}

@@ -55,13 +55,13 @@ func (s *source) connectSender(ctx context.Context) (*sender, error) {
 // temporarySlot names a slot that ends with the connection.
 func (w *sender) temporarySlot() string { return fmt.Sprint("tailrace_temporary_", w.pid) }
 
-// command runs a replication command that returns one row of two or more columns.
-func (w *sender) command(ctx context.Context, command string) ([][]byte, error) {
+// command runs a replication command that returns one row, of at least that many columns.
+func (w *sender) command(ctx context.Context, command string, columns int) ([][]byte, error) {
 	results, err := w.conn.PgConn().Exec(ctx, command).ReadAll()
 	if err != nil {
 		return nil, err
 	}
-	if len(results) != 1 || len(results[0].Rows) != 1 || len(results[0].Rows[0]) < 2 {
+	if len(results) != 1 || len(results[0].Rows) != 1 || len(results[0].Rows[0]) < columns {
 		return nil, errMalformed
 	}
 	return results[0].Rows[0], nil
@@ -128,8 +128,8 @@ func (w *sender) prepare(ctx context.Context, side bool) error {
 		err = w.conn.QueryRow(ctx, `SELECT lsn - '0/0' FROM pg_copy_logical_replication_slot($1, $2, true)`, w.slot, w.temporarySlot()).Scan(&w.confirmed)
 		w.slot = w.temporarySlot()
 	}
-	if sql := rawBytes(w.conn, "SET"); err == nil && sql != "" {
-		err = w.conn.PgConn().Exec(ctx, sql).Close()
+	if err == nil && unencoded(w.conn) {
+		err = w.conn.PgConn().Exec(ctx, "SET "+rawEncoding).Close()
 	}
 	if err != nil {
 		return fmt.Errorf("open the replication slot %s: %w", w.source.slot, err)

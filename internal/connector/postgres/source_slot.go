@@ -161,7 +161,7 @@ func (w *sender) createSlot(ctx context.Context, arguments string) (start lsn, s
 			cancel(errSilent)
 		}
 	})()
-	row, err := w.command(ctx, "CREATE_REPLICATION_SLOT "+arguments)
+	row, err := w.command(ctx, "CREATE_REPLICATION_SLOT "+arguments, 3)
 	if err != nil {
 		if ctx.Err() != nil {
 			return 0, "", context.Cause(ctx)

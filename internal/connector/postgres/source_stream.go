@@ -68,6 +68,9 @@ func (s *source) read(ctx context.Context, st *stream, side bool) error {
 	if err := admits(w.here, st.point); err != nil {
 		return err
 	}
+	if err := w.checkFork(ctx, st.point, w.here.timeline); err != nil {
+		return err
+	}
 	if st.at < w.confirmed {
 		// The server would skip the difference in silence.
 		return fmt.Errorf("the replication slot %s starts at %s, after the position %s", s.slot, w.confirmed, st.at)
@@ -75,7 +78,7 @@ func (s *source) read(ctx context.Context, st *stream, side bool) error {
 	if !side {
 		w.acknowledged = &s.acknowledged
 	}
-	st.lineage, st.binary = w.here.lineage, !s.textOnly.Load()
+	st.lineage, st.binary, st.unencoded = w.here.lineage, !s.textOnly.Load(), unencoded(w.conn)
 	st.tables, st.described, st.skip = map[uint32]*logTable{}, nil, st.delivered
 	return w.follow(ctx, st.at, st.binary, st.idle, st.handle)
 }
@@ -92,10 +95,10 @@ func (s *source) abandonLog(ctx context.Context, cause error) error {
 
 // stream turns pgoutput messages into calls of a sink.
 type stream struct {
-	sink      connector.Sink
-	loadTypes func(oids []uint32) (*codec.Types, error)
-	binary    bool
-	point     // how far the sink has got
+	sink              connector.Sink
+	loadTypes         func(oids []uint32) (*codec.Types, error)
+	binary, unencoded bool
+	point             // how far the sink has got
 
 	tables map[uint32]*logTable
 	// described is the last layout since the previous change. The server sends
@@ -271,7 +274,7 @@ func (st *stream) plan(t *logTable, s *change.Schema) (*plan, error) {
 	t.plans = slices.DeleteFunc(t.plans, func(p *plan) bool {
 		return !slices.ContainsFunc(st.batches, func(b *change.Batch) bool { return b.Schema == p.schema })
 	})
-	p := newPlan(t.layout, s, types)
+	p := newPlan(t.layout, s, types, st.unencoded)
 	t.plans = append(t.plans, p)
 	return p, nil
 }

@@ -134,15 +134,14 @@ func (w *wire) fill(wait time.Duration) (int, error) {
 
 // makeRoom moves a partial message to the front of a buffer that suits its size.
 func (w *wire) makeRoom() {
-	rest, size := w.buf[w.start:w.end], wireBuffer
-	if len(rest) >= 5 {
-		size = max(size, 1+int(binary.BigEndian.Uint32(rest[1:])))
-	}
+	rest := w.buf[w.start:w.end]
 	switch {
-	case size > len(w.buf), size < len(w.buf) && w.start > 0:
-		w.buf = make([]byte, size)
+	case len(rest) == len(w.buf):
+		w.buf = make([]byte, 1+int(binary.BigEndian.Uint32(rest[1:])))
 	case w.start == 0:
 		return
+	case len(w.buf) > wireBuffer && len(rest) < wireBuffer:
+		w.buf = make([]byte, wireBuffer)
 	}
 	w.start, w.end = 0, copy(w.buf, rest)
 }
