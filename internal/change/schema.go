@@ -15,6 +15,7 @@ type Column struct {
 	Name string `json:"name"`
 	// ID is the source's number for the column. Where the source has such
 	// numbers, it survives a rename and differs after a drop and an add.
+	// It is negative in a column that an apply mode adds, whose Native may be empty.
 	ID   int  `json:"id"`
 	Type Type `json:"type"`
 	// Native is the type as the source spells it.
@@ -35,9 +36,15 @@ type Schema struct {
 	// int64, a timestamp, or ASCII text. An Insert then has a greater version than
 	// all rows that share the rest of its key, and an Update keeps its key and
 	// replaces the greatest. There are no other operations and no Unchanged cells.
+	//
+	// Such a key is for finding rows, and a target must not make it a constraint.
+	// A row that marks an event, such as a TRUNCATE, is NULL in all of the key but
+	// the version, and the rows of a Replace may repeat a key with its version.
 	Versioned bool `json:"versioned,omitempty"`
 	// WholeOld is set if every Update has a Before row, and those and Deletes hold all of the old row.
 	WholeOld bool `json:"whole_old,omitempty"`
+	// Positional is set if the source has no numbers for columns, and Column.ID only counts them.
+	Positional bool `json:"positional,omitempty"`
 	// System is the name of the source's connector, in whose words Column.Native is.
 	System string `json:"system,omitempty"`
 	// Stamp holds the catalog facts by which the source notices changes that

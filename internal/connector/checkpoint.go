@@ -40,6 +40,8 @@ type Checkpoint struct {
 	Digest change.Digest `json:"digest,omitzero"`
 	// Mode is the apply mode with its settings, or "" for merge.
 	Mode string `json:"mode,omitempty"`
+	// ModeState is what the apply mode carries from one commit to the next. Only it reads this.
+	ModeState json.RawMessage `json:"mode_state,omitempty"`
 	// Load is the load under way.
 	Load *Load `json:"load,omitempty"`
 }

@@ -34,6 +34,13 @@ type Forgetful interface {
 	Forgetful()
 }
 
+// Mapper is a Target that stores some values as others (see Copy.Mapped).
+// Whoever compares a source's rows with stored ones maps them first.
+type Mapper interface {
+	// AsStored returns b, or a copy with the cells that reading it back would give.
+	AsStored(b *change.Batch) (*change.Batch, error)
+}
+
 // Chooser is a Target that wants some columns in other types than their natural
 // ones, so that every value survives. It may choose what Source allows.
 type Chooser interface {

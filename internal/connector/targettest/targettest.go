@@ -25,6 +25,7 @@ func Run(t *testing.T, fresh func(t *testing.T) Open) {
 		"Truncate": truncate, "DoubledKeys": doubledKeys, "NewColumn": newColumn, "UnchangedWithoutOldRow": unchangedWithoutOldRow,
 		"Abandon": abandon, "StaleCheckpoint": staleCheckpoint, "Fencing": fencing, "Record": record, "Ownership": ownership,
 		"OddNames": oddNames, "LostStage": lostStage, "TextKeys": textKeys,
+		"Find": find, "FindMany": findMany, "Versions": versions, "Markers": markers,
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := &rig{t: t, opener: fresh(t)}
