@@ -213,8 +213,9 @@ assert t.metadata().description == "orders" and t.schema().fields[1].metadata ==
 
 	// This compaction removes a's path without its vector, and brings the deleted rows back.
 	before := w.live(a.Path)
-	w.python(`DeltaTable(path).optimize.compact()`)
+	w.python("DeltaTable(path).optimize.compact()\nDeltaTable(path).create_checkpoint()")
 	must(w.Refresh(w.ctx))
+	equal(t, "files by its checkpoint", must(w.open()).Files(), w.Files())
 	removed, added, err := w.Foreign(w.ctx)
 	check(err)
 	if len(removed) != 2 || len(added) != 1 || added[0].Rows != 5 || w.live(a.Path) != before {

@@ -70,7 +70,12 @@ func (l *tableLog) Tidy(ctx context.Context, keep []string) error {
 	return l.sweepOn(ctx, keep)
 }
 
+// sweepDue waits while the files are not those of our last commit: another engine's
+// change is yet to be judged, or a damaged checkpoint has hidden live files.
 func (l *tableLog) sweepDue(ctx context.Context) (bool, error) {
+	if ours := l.current(); ours == nil || ours.Files != l.now.sum {
+		return false, nil
+	}
 	if l.sweep.last.IsZero() {
 		switch swept, err := l.bucket.Attributes(ctx, l.dir+sweptPath); {
 		case err == nil:
@@ -141,11 +146,8 @@ func (l *tableLog) expiredLog(ctx context.Context) (paths []string, err error) {
 		if f.entry && f.ModTime.After(expiry) {
 			break
 		} else if f.entry {
-			oldest = min(f.Version, l.now.version)
+			oldest = min(f.Version, l.state.Version)
 		}
-	}
-	if txn := l.now.txns[appID]; txn != nil {
-		oldest = min(oldest, txn.Version>>randomBits)
 	}
 	if l.now.propertyIs("delta.enableExpiredLogCleanup", "false") {
 		oldest = -1
@@ -202,9 +204,7 @@ func (l *tableLog) needed(keep []string) map[string]bool {
 	for _, file := range keep {
 		need(file, nil)
 	}
-	if txn := l.now.txns[appID]; txn != nil {
-		need(statePath(txn.Version), nil)
-	}
+	need(statePath(l.state.Number), nil)
 	for _, live := range l.now.files {
 		for _, f := range live {
 			need(f.Path, f.action.Vector)

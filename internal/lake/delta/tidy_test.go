@@ -10,6 +10,7 @@ import (
 
 	"github.com/RoaringBitmap/roaring/v2"
 
+	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/lake"
 	"github.com/tailrace/tailrace/internal/lake/datafile"
 	"github.com/tailrace/tailrace/internal/lake/disk"
@@ -137,6 +138,22 @@ func TestStaleWriterTouchesNothing(t *testing.T) {
 		w.wantReadable(2)
 		must(stale.Refresh(w.ctx))
 		equal(t, "files", stale.Files(), w.Files())
+	})
+}
+
+func TestCheckpointThatHidesAFileDeletesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		first := inMemory(t)
+		a := first.blank(1)
+		first.add(a)
+		first.now.drop(fileID{path: a.Path})
+		first.checkpoint()
+		time.Sleep(2 * day)
+		w := must(first.open())
+		check(w.Tidy(w.ctx, nil))
+		equal(t, "the file is present", w.has(a.Path), true)
+		_, _, err := w.Foreign(w.ctx)
+		wantFault(t, err, change.Reload)
 	})
 }
 
