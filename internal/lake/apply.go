@@ -85,12 +85,12 @@ func (w *work) adopt(ctx context.Context, s *change.Schema) error {
 	return err
 }
 
-func (w *work) finishAppending() error {
+func (w *work) finishAppending(ctx context.Context) error {
 	a := w.appender
 	if a == nil {
 		return nil
 	}
-	err := a.finishFile()
+	err := a.finishFile(ctx)
 	w.appender, w.added, w.written = nil, append(w.added, a.Files...), append(w.written, paths(a.Files)...)
 	return err
 }

@@ -2,7 +2,6 @@ package lake
 
 import (
 	"context"
-	"math/bits"
 	"slices"
 
 	"github.com/RoaringBitmap/roaring/v2"
@@ -10,63 +9,11 @@ import (
 	"github.com/tailrace/tailrace/internal/lake/datafile"
 )
 
-const (
-	// fanIn files of about one size are merged into one, so that each row is
-	// rewritten only a few times and few small files exist.
-	fanIn = 8
-	// Files are small below these.
-	smallBytes = 32 << 20
-	smallRows  = 500_000
-	// mergeBytes bounds one compaction.
-	mergeBytes = 128 << 20
-)
-
 // compaction rewrites some files beside the stream of commits.
 type compaction struct {
 	from []part
 	to   []datafile.Info
 	done bool
-}
-
-// pickFiles returns the files to rewrite next, if any.
-func pickFiles(files []File, rewrite bool) []File {
-	small := int64(smallBytes)
-	if rewrite {
-		small /= 8 // every later delete would rewrite the larger file
-	}
-	var tiers [8][]File
-	for _, f := range files {
-		if f.Rows <= 0 {
-			continue
-		}
-		if size := liveBytes(f); size < small && f.Rows-f.Dead < smallRows {
-			tier := bits.Len64(uint64(size>>16)) / 3
-			tiers[tier] = append(tiers[tier], f)
-		}
-	}
-	for _, tier := range tiers {
-		if len(tier) < fanIn {
-			continue
-		}
-		var size int64
-		for i, f := range tier {
-			if size += liveBytes(f); size > mergeBytes {
-				return tier[:i]
-			}
-		}
-		return tier
-	}
-	// A file is purged when a third of it is dead weight for every reader.
-	for _, f := range files {
-		if f.Dead > 0 && (rewrite || 3*f.Dead > f.Rows && f.Size-liveBytes(f) > 1<<20) {
-			return []File{f}
-		}
-	}
-	return nil
-}
-
-func liveBytes(f File) int64 {
-	return int64(float64(f.Size) * float64(f.Rows-f.Dead) / float64(f.Rows))
 }
 
 // upkeep follows a commit, while no work is open. What fails is due again after the next one.
@@ -85,7 +32,8 @@ func (t *table) upkeep(ctx context.Context) {
 }
 
 func (t *table) startCompaction(ctx context.Context) error {
-	from, err := t.parts(ctx, pickFiles(t.log.Files(), t.lake.Rewrite))
+	files, maxRows := t.lake.pickFiles(t.log.Files())
+	from, err := t.parts(ctx, files)
 	if err != nil || len(from) == 0 {
 		return err
 	}
@@ -98,7 +46,7 @@ func (t *table) startCompaction(ctx context.Context) error {
 		if t.lake.closing.Load() {
 			return
 		}
-		to, err := t.store.rewrite(ctx, schema, from)
+		to, err := t.store.rewrite(ctx, schema, from, maxRows)
 		t.Lock()
 		defer t.Unlock()
 		c.to, c.done = to, true

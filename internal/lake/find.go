@@ -23,6 +23,8 @@ func (s places) add(p keyindex.Place) {
 	s[p.File].Add(p.Row)
 }
 
+func (s places) has(p keyindex.Place) bool { return s[p.File] != nil && s[p.File].Contains(p.Row) }
+
 // Find implements connector.Finder. It reads the rows in the order of their places.
 func (x *txn) Find(ctx context.Context, keys *change.Batch, emit connector.Emit) error {
 	var files store

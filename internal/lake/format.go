@@ -36,6 +36,8 @@ type Log interface {
 	State() []byte
 	// Files returns the live files, ordered by path.
 	Files() []File
+	// HasChangeFeed reports whether commits must describe their changes.
+	HasChangeFeed() bool
 	// Foreign returns how other engines have changed the live files since our
 	// last commit, whatever they claim of their commits. It fails with a
 	// change.Reload fault if they changed the schema, or if it cannot tell.
@@ -75,6 +77,10 @@ type Commit struct {
 	Remove []File
 	// Delete gives, by path, all the deleted rows of live or added files.
 	Delete map[string]*roaring.Bitmap
+	// ChangeFeed turns the table's change feed on. Changes then holds the files
+	// that describe this commit, unless it only adds whole files.
+	ChangeFeed bool
+	Changes    []datafile.Info
 	// Rearranged is set if the table's rows stay the same.
 	Rearranged bool
 	// State is a JSON value.

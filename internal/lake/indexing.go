@@ -13,7 +13,7 @@ import (
 func (w *work) useIndex(ctx context.Context) error {
 	if w.files != nil {
 		return nil
-	} else if err := w.finishAppending(); err != nil {
+	} else if err := w.finishAppending(ctx); err != nil {
 		return err
 	}
 	files := w.visible()

@@ -15,7 +15,11 @@ import (
 type stager struct {
 	store  store
 	schema *change.Schema
-	file   *newFile
+	// maxRows is 0, or sliceRows for a table that is kept in slices.
+	maxRows int
+	// folder is "", or where the files go below the table's folder.
+	folder string
+	file   *datafile.Writer
 	handle
 }
 
@@ -63,32 +67,38 @@ func (s *stager) Write(ctx context.Context, b *change.Batch) error {
 }
 
 func (s *stager) write(ctx context.Context, b *change.Batch) error {
-	if b.Len() == 0 {
-		return nil
-	}
-	var err error
-	if s.file == nil {
-		if s.file, err = s.store.create(ctx, s.schema, newPath()); err != nil {
-			return err
+	for row := 0; row < b.Len(); {
+		if s.file == nil {
+			s.file = s.store.newWriter(s.schema)
+		}
+		piece := b
+		if s.maxRows > 0 {
+			piece = change.NewBatch(b.Schema)
+			piece.AppendRange(b, row, min(b.Len(), row+s.maxRows-int(s.file.Rows())))
+		}
+		s.file.Write(piece)
+		if row += piece.Len(); s.store.lake.full(s.file) || s.file.Rows() == int64(s.maxRows) {
+			if err := s.finishFile(ctx); err != nil {
+				return err
+			}
 		}
 	}
-	if err = s.file.write(b); err != nil || !s.store.full(s.file) {
-		return err
-	}
-	return s.finishFile()
+	return nil
 }
 
-func (s *stager) finishFile() error {
+func (s *stager) finishFile(ctx context.Context) error {
 	if s.file == nil {
 		return nil
 	}
-	info, err := s.file.finish()
-	s.file, s.Files = nil, append(s.Files, info)
+	info, err := s.store.put(ctx, s.folder+newPath(), s.file)
+	if s.file = nil; err == nil {
+		s.Files = append(s.Files, info)
+	}
 	return err
 }
 
-func (s *stager) Finish(context.Context) (connector.Staged, error) {
-	if err := s.finishFile(); err != nil {
+func (s *stager) Finish(ctx context.Context) (connector.Staged, error) {
+	if err := s.finishFile(ctx); err != nil {
 		return "", classify(err, change.StopTable)
 	}
 	data, err := json.Marshal(s.handle)
@@ -97,19 +107,16 @@ func (s *stager) Finish(context.Context) (connector.Staged, error) {
 }
 
 func (s *stager) Abort() {
-	if s.file != nil {
-		s.file.abort()
-	}
 	s.store.discard(paths(s.Files))
 	s.file, s.Files = nil, nil
 }
 
 // rewrite copies the live rows of parts, in order, into new files.
-func (s store) rewrite(ctx context.Context, schema *change.Schema, parts []part) ([]datafile.Info, error) {
-	out := &stager{store: s, schema: schema}
+func (s store) rewrite(ctx context.Context, schema *change.Schema, parts []part, maxRows int) ([]datafile.Info, error) {
+	out := &stager{store: s, schema: schema, maxRows: maxRows}
 	err := s.scanLive(ctx, schema, parts, func(b *change.Batch) error { return out.write(ctx, b) })
 	if err == nil {
-		err = out.finishFile()
+		err = out.finishFile(ctx)
 	}
 	if err != nil {
 		out.Abort()

@@ -1,13 +1,12 @@
 package lake
 
 import (
-	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"io/fs"
 	"math"
-	"runtime"
 	"syscall"
 
 	"github.com/RoaringBitmap/roaring/v2"
@@ -35,61 +34,26 @@ func classify(err error, class change.Class) error {
 	return err
 }
 
-// newFile is a data file being written.
-type newFile struct {
-	*datafile.Writer
-	path   string
-	rows   int64
-	buffer *bufio.Writer
-	out    *blob.Writer
-	cancel context.CancelFunc
-}
-
 func newPath() string { return "part-" + uuid.NewString() + ".snappy.parquet" }
 
-// create starts a file that outlives ctx, until finish or abort.
-func (s store) create(ctx context.Context, schema *change.Schema, path string) (*newFile, error) {
-	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+func (s store) newWriter(schema *change.Schema) *datafile.Writer {
+	return datafile.NewWriter(schema, s.lake.Format.Fields(schema))
+}
+
+// put stores a file durably.
+func (s store) put(ctx context.Context, path string, file *datafile.Writer) (datafile.Info, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	out, err := s.lake.Bucket.NewWriter(ctx, s.dir+path, &blob.WriterOptions{ContentType: "application/octet-stream"})
 	if err != nil {
-		cancel()
-		return nil, err
+		return datafile.Info{}, err
 	}
-	f := &newFile{path: path, out: out, cancel: cancel, buffer: bufio.NewWriterSize(out, 32<<10)}
-	f.Writer = datafile.NewWriter(f.buffer, schema, s.lake.Format.Fields(schema))
-	// As many files as there are cores may be loading, and buffers grow by steps.
-	f.RowGroupBytes = max(1<<20, int(s.lake.Memory)/2/min(8, max(2, runtime.GOMAXPROCS(0))))
-	return f, nil
-}
-
-func (f *newFile) write(b *change.Batch) error {
-	f.rows += int64(b.Len())
-	return f.Write(b)
-}
-
-// full reports whether the next rows belong in another file. Files stay modest,
-// as a change to one row costs its file's whole vector, or the whole file.
-func (s store) full(f *newFile) bool {
-	if s.lake.Rewrite {
-		return f.Size() >= 16<<20 || f.rows >= 500_000
+	info, err := file.Finish(out)
+	if err != nil {
+		cancel() // so that Close stores nothing
 	}
-	return f.Size() >= 128<<20 || f.rows >= 2_000_000
-}
-
-func (f *newFile) finish() (datafile.Info, error) {
-	info, err := f.Close()
-	if err = errors.Join(err, f.buffer.Flush()); err != nil {
-		f.abort()
-		return info, err
-	}
-	defer f.cancel()
-	info.Path = f.path
-	return info, f.out.Close()
-}
-
-func (f *newFile) abort() {
-	f.cancel()
-	_ = f.out.Close() // it reports the cancellation
+	info.Path = path
+	return info, cmp.Or(err, out.Close())
 }
 
 // discard deletes files that no commit names. Vacuum takes any that stay.

@@ -6,6 +6,7 @@ import (
 	"github.com/RoaringBitmap/roaring/v2"
 
 	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/lake/datafile"
 	"github.com/tailrace/tailrace/internal/lake/keyindex"
 )
 
@@ -13,12 +14,12 @@ import (
 // changes again is dropped before it is ever written.
 const tailBytes = 2 << 20
 
-// tail is the file that new rows go to: a part already written, then rows in memory.
+// tail is the file that new rows go to: a part already encoded, then rows in memory.
 type tail struct {
 	// number is the file's in the index, or 0 before the first row.
 	number uint32
 	path   string
-	file   *newFile
+	file   *datafile.Writer
 	// first is the position of the first row in memory.
 	first uint32
 	rows  *change.Batch
@@ -50,8 +51,8 @@ func (w *work) drainTail(ctx context.Context) error {
 	if w.fold(); t.rows.Size() < tailBytes/2 {
 		return nil
 	}
-	if err := w.spill(ctx); err != nil || !w.store.full(t.file) {
-		return err
+	if w.spill(); !w.lake.full(t.file) {
+		return nil
 	}
 	err := w.finishTail(ctx)
 	w.startTail()
@@ -91,22 +92,17 @@ func (w *work) fold() {
 	}
 }
 
-// spill moves the rows in memory to the file.
-func (w *work) spill(ctx context.Context) error {
+// spill encodes the rows in memory.
+func (w *work) spill() {
 	t := &w.tail
 	if t.rows.Len() == 0 {
-		return nil
+		return
+	} else if t.file == nil {
+		t.file = w.store.newWriter(w.schema)
 	}
-	var err error
-	if t.file == nil {
-		if t.file, err = w.store.create(ctx, w.schema, t.path); err != nil {
-			return err
-		}
-	}
-	err = t.file.write(t.rows)
+	t.file.Write(t.rows)
 	t.first, t.keys = t.first+uint32(t.rows.Len()), t.keys[:0]
 	t.rows.Reshape(w.schema)
-	return err
 }
 
 // finishTail makes the tail a finished file. Its rows keep their places, unless they are folded.
@@ -120,9 +116,7 @@ func (w *work) finishTail(ctx context.Context) error {
 
 // closeTail is finishTail without folding, so that a dead row can still be read.
 func (w *work) closeTail(ctx context.Context) error {
-	if err := w.spill(ctx); err != nil {
-		return err
-	}
+	w.spill()
 	t := w.tail
 	w.tail = tail{}
 	if t.file == nil {
@@ -130,7 +124,7 @@ func (w *work) closeTail(ctx context.Context) error {
 		return nil
 	}
 	w.written = append(w.written, t.path)
-	info, err := t.file.finish()
+	info, err := w.store.put(ctx, t.path, t.file)
 	w.added, w.files[t.number] = append(w.added, info), asFile(info)
 	return err
 }

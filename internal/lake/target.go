@@ -106,7 +106,11 @@ func (l *Target) Check(ctx context.Context, tables []*change.Schema) ([]connecto
 	}
 	var findings []connector.Finding
 	for _, s := range tables {
-		if _, err := l.Inspect(ctx, s.Name); err != nil {
+		_, err := l.Inspect(ctx, s.Name)
+		if err == nil && l.wantsFeed(s.Name) {
+			err = checkFeed(s)
+		}
+		if err != nil {
 			findings = append(findings, connector.Finding{Blocking: true, Text: fmt.Sprintf("%s: %v", s.Name, err), Fix: change.FixOf(err)})
 		}
 		for i, f := range l.Format.Fields(s) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/RoaringBitmap/roaring/v2"
 	"gocloud.dev/gcerrors"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -58,9 +57,6 @@ func (t *table) abandon() {
 		return
 	}
 	w.closeReaders()
-	if w.tail.file != nil {
-		w.tail.file.abort()
-	}
 	if w.appender != nil {
 		w.appender.Abort()
 	}
@@ -127,10 +123,10 @@ func (w *work) held() int {
 		held += 2*w.tail.rows.Size() + 16*len(w.tail.keys)
 	}
 	if w.tail.file != nil {
-		held += w.tail.file.Held()
+		held += int(w.tail.file.Size())
 	}
 	if w.appender != nil && w.appender.file != nil {
-		held += w.appender.file.Held()
+		held += int(w.appender.file.Size())
 	}
 	return held
 }
@@ -139,87 +135,5 @@ func (w *work) held() int {
 func (w *work) release(ctx context.Context) error {
 	w.closeReaders()
 	w.keys = nil
-	return errors.Join(w.finishAppending(), w.finishTail(ctx))
-}
-
-// commit makes the work durable with the step's checkpoint.
-func (t *table) commit(ctx context.Context, step connector.Step) error {
-	if err := t.begin(ctx, step.Next.Schema); err != nil {
-		return err
-	}
-	defer t.abandon()
-	w := t.work
-	if err := w.usable(); err != nil {
-		return err
-	}
-	if t.state.version() != step.Expected {
-		return connector.ErrConflict
-	}
-	c, err := w.plan(ctx)
-	if err != nil {
-		return err
-	}
-	next := state{Checkpoint: step.Next, Mapped: w.mapped}
-	if !w.replaced {
-		next.Mapped, next.Damage = next.Mapped+t.state.Mapped, t.state.Damage
-	}
-	// Another engine's commit that touched no file, such as a vacuum's, is no obstacle.
-	for err = t.publish(ctx, c, next); errors.Is(err, connector.ErrConflict); err = t.publish(ctx, c, next) {
-		if err := errors.Join(t.refresh(ctx), w.usable(), ctx.Err()); err != nil {
-			return err
-		}
-		if t.state.Damage != next.Damage && !w.replaced {
-			return change.Faultf(change.Reload, "%s", t.state.Damage)
-		}
-	}
-	w.written = nil // even after an error, the commit may have landed
-	if err != nil {
-		return err
-	}
-	w.settleIndex(c)
-	t.work = nil
-	t.upkeep(ctx)
-	return nil
-}
-
-// plan turns the work into a commit.
-func (w *work) plan(ctx context.Context) (Commit, error) {
-	c := Commit{Delete: map[string]*roaring.Bitmap{}}
-	if err := w.release(ctx); err != nil {
-		return c, err
-	}
-	gone := map[string]bool{}
-	for number, dead := range w.dead {
-		p, err := w.part(ctx, w.files[number])
-		if err != nil {
-			return c, err
-		}
-		p.dead = roaring.Or(p.dead, dead)
-		allDead := int64(p.dead.GetCardinality()) == p.Rows
-		// A vector needs the file's row count, which another engine may not have recorded.
-		if !allDead && !w.lake.Rewrite && p.Rows >= 0 {
-			p.dead.RunOptimize()
-			c.Delete[p.Path] = p.dead
-			continue
-		}
-		gone[p.Path] = true
-		if !allDead {
-			rest, err := w.store.rewrite(ctx, w.schema, []part{p})
-			if err != nil {
-				return c, err
-			}
-			c.Add, w.written = append(c.Add, rest...), append(w.written, paths(rest)...)
-		}
-	}
-	for _, f := range w.log.Files() {
-		if w.replaced || gone[f.Path] {
-			c.Remove = append(c.Remove, f)
-		}
-	}
-	for _, f := range w.added {
-		if !gone[f.Path] {
-			c.Add = append(c.Add, f)
-		}
-	}
-	return c, nil
+	return errors.Join(w.finishAppending(ctx), w.finishTail(ctx))
 }

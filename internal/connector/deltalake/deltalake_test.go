@@ -26,6 +26,7 @@ func TestMain(m *testing.M) { os.Exit(lab.Main(m)) }
 type place struct {
 	dir, cache, deletes string
 	memory              int64
+	feed                bool
 }
 
 func newPlace(t *testing.T, deletes string) *place {
@@ -44,7 +45,8 @@ func (p *place) open(t *testing.T, pipeline string) connector.Target {
 	t.Helper()
 	target, err := deltalake.Kind.OpenTarget(t.Context(), connector.Config{
 		URL: "delta:" + p.dir, Settings: map[string]string{"deletes": p.deletes}, Pipeline: pipeline,
-		Cache: p.cache, Memory: p.memory, Log: slog.New(slog.NewTextHandler(failOnWarning{t}, nil)),
+		ChangeFeed: func(change.Name) bool { return p.feed },
+		Cache:      p.cache, Memory: p.memory, Log: slog.New(slog.NewTextHandler(failOnWarning{t}, nil)),
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -349,5 +351,30 @@ func TestBadSettings(t *testing.T) {
 		if _, err := deltalake.Kind.OpenTarget(t.Context(), c); change.ClassOf(err) != change.Usage || !strings.Contains(err.Error(), want) {
 			t.Errorf("%+v gives %v, want %q", c, err, want)
 		}
+	}
+}
+
+// deltalake misapplies a vector if it reads parts of its file in parallel, which it does by default.
+func TestParallelScanByDeltalakeIsRight(t *testing.T) {
+	for name, padding := range map[string]int{"small": 0, "large": 200} {
+		t.Run(name, func(t *testing.T) {
+			p := newPlace(t, "")
+			d, s := p.drive(t), tt.Table("t", 1, tt.Int, tt.Text)
+			rows, deletes, random := change.NewBatch(s), change.NewBatch(s), rand.NewChaCha8([32]byte{})
+			noise := make([]byte, padding)
+			for i := range 60_000 {
+				_, _ = random.Read(noise)
+				if tt.Append(rows, change.Insert, i, fmt.Sprintf("%x", noise)); i*i%101 == 5 {
+					tt.Append(deletes, change.Delete, i)
+				}
+			}
+			d.Load(s, rows)
+			d.Apply(deletes)
+			lab.Python(t, `import sys, deltalake, pyarrow as pa
+query = deltalake.QueryBuilder().register("t", deltalake.DeltaTable(sys.argv[1]))
+for sql in "select * from t", "select * from t order by c0":
+    got = sorted(pa.table(query.execute(sql).read_all())["c0"].to_pylist())
+    assert got == [i for i in range(60000) if i * i % 101 != 5], sql`, p.table(s))
+		})
 	}
 }

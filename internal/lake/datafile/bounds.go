@@ -18,9 +18,9 @@ const textBound = 64
 type bounds struct {
 	t change.Type
 	// min and max are cells. Text is cut a little past textBound.
-	min, max         []byte
-	seen, nan        bool
-	nulls, leafNulls int64
+	min, max  []byte
+	seen, nan bool
+	nulls     int64
 }
 
 func (b *bounds) add(v *change.Vector) {
@@ -175,15 +175,6 @@ func (b *bounds) include(cell []byte) {
 		b.max = append([]byte{}, cell...)
 	}
 	b.seen = true
-}
-
-func (b *bounds) merge(other *bounds) {
-	b.nulls += other.nulls
-	b.nan = b.nan || other.nan
-	if other.seen {
-		b.include(other.min)
-		b.include(other.max)
-	}
 }
 
 func (b *bounds) stats() Stats {

@@ -20,7 +20,7 @@ const (
 	presentElement
 )
 
-// columnWriter cuts one column's cells into pages, and gathers a row group's pages.
+// columnWriter cuts one column's cells into pages.
 type columnWriter struct {
 	list      bool
 	leaf      change.Type
@@ -32,16 +32,16 @@ type columnWriter struct {
 
 	page page
 
-	chunk        []byte
-	locations    []format.PageLocation
-	rows, values int64
-	uncompressed int64
+	pages     [][]byte
+	locations []format.PageLocation
+	// These count what is in pages.
+	rows, values, nulls, size, uncompressed int64
 
-	group, file bounds
+	bounds bounds
 }
 
 func newColumnWriter(t change.Type, elements []format.SchemaElement, pageBytes int, encoder *pageEncoder) columnWriter {
-	c := columnWriter{list: t.Kind == change.List, leaf: t, pageBytes: pageBytes, encoder: encoder, group: bounds{t: t}, file: bounds{t: t}}
+	c := columnWriter{list: t.Kind == change.List, leaf: t, pageBytes: pageBytes, encoder: encoder, bounds: bounds{t: t}}
 	if c.list {
 		c.leaf = *t.Elem
 	}
@@ -53,7 +53,7 @@ func newColumnWriter(t change.Type, elements []format.SchemaElement, pageBytes i
 }
 
 func (c *columnWriter) write(v *change.Vector) {
-	c.group.add(v)
+	c.bounds.add(v)
 	for i := 0; i < len(v.States); {
 		// A page ends with the row that fills it. Each row counts one byte for its level.
 		room, from := c.pageBytes-len(c.page.values)-len(c.page.defs), v.Offset(i)
@@ -168,14 +168,11 @@ func (c *columnWriter) flushPage() {
 	if c.physical == format.Boolean {
 		p.values = packBits(p.values)
 	}
-	start := len(c.chunk)
-	var size int
-	c.chunk, size = c.encoder.appendPage(c.chunk, p, c.list)
-	c.locations = append(c.locations, format.PageLocation{Offset: int64(start), CompressedPageSize: int32(len(c.chunk) - start), FirstRowIndex: c.rows})
-	c.rows += int64(p.rows)
-	c.values += int64(len(p.defs))
-	c.uncompressed += int64(size)
-	c.group.leafNulls += int64(p.nulls)
+	encoded, uncompressed := c.encoder.encode(p, c.list)
+	c.pages = append(c.pages, encoded)
+	c.locations = append(c.locations, format.PageLocation{Offset: c.size, CompressedPageSize: int32(len(encoded)), FirstRowIndex: c.rows})
+	c.rows, c.values, c.nulls = c.rows+int64(p.rows), c.values+int64(len(p.defs)), c.nulls+int64(p.nulls)
+	c.size, c.uncompressed = c.size+int64(len(encoded)), c.uncompressed+int64(uncompressed)
 	*p = page{values: p.values[:0], defs: p.defs[:0], reps: p.reps[:0]}
 }
 
@@ -188,30 +185,25 @@ func packBits(values []byte) []byte {
 	return values[:(len(values)+7)/8]
 }
 
-// finishChunk ends the row group's part of this column, which will be written
-// at offset. The bytes are valid until the next write.
-func (c *columnWriter) finishChunk(offset int64) ([]byte, format.ColumnMetaData, format.OffsetIndex) {
+// finish ends the column, whose pages will be written at offset.
+func (c *columnWriter) finish(offset int64) format.ColumnMetaData {
 	c.flushPage()
 	meta := format.ColumnMetaData{
 		Type: c.physical, PathInSchema: c.path, Codec: format.Snappy,
 		Encoding:  []format.Encoding{format.Plain, format.RLE},
 		NumValues: c.values, DataPageOffset: offset,
-		TotalUncompressedSize: c.uncompressed, TotalCompressedSize: int64(len(c.chunk)),
-		Statistics: format.Statistics{NullCount: c.group.leafNulls},
+		TotalUncompressedSize: c.uncompressed, TotalCompressedSize: c.size,
+		Statistics: format.Statistics{NullCount: c.nulls},
 	}
-	if s := c.group.stats(); s.Min != nil && s.Max != nil {
+	if s := c.bounds.stats(); s.Min != nil && s.Max != nil {
 		meta.Statistics.MinValue, meta.Statistics.MaxValue = appendFixed([]byte{}, s.Min, c.physical), appendFixed([]byte{}, s.Max, c.physical)
 		if c.leaf.IsText() {
-			meta.Statistics.IsMinValueExact.Set(bytes.Equal(s.Min, c.group.min))
-			meta.Statistics.IsMaxValueExact.Set(bytes.Equal(s.Max, c.group.max))
+			meta.Statistics.IsMinValueExact.Set(bytes.Equal(s.Min, c.bounds.min))
+			meta.Statistics.IsMaxValueExact.Set(bytes.Equal(s.Max, c.bounds.max))
 		}
 	}
 	for i := range c.locations {
 		c.locations[i].Offset += offset
 	}
-	data, index := c.chunk, format.OffsetIndex{PageLocations: c.locations}
-	c.file.merge(&c.group)
-	c.group = bounds{t: c.group.t}
-	c.chunk, c.locations, c.rows, c.values, c.uncompressed = c.chunk[:0], nil, 0, 0, 0
-	return data, meta, index
+	return meta
 }

@@ -26,19 +26,16 @@ func fields(s *change.Schema) (out []datafile.Field) {
 	return out
 }
 
-// write returns a file of b in uneven batches and several row groups.
+// write returns a file of b in uneven batches.
 func write(t testing.TB, b *change.Batch) ([]byte, datafile.Info) {
 	var file bytes.Buffer
-	w, part := datafile.NewWriter(&file, b.Schema, fields(b.Schema)), new(change.Batch)
-	w.RowGroupBytes = 1 << 20
+	w, part := datafile.NewWriter(b.Schema, fields(b.Schema)), new(change.Batch)
 	for i, n := 0, 1; i < b.Len(); i, n = i+n, n*3%1000+1 {
 		part.Reshape(b.Schema)
 		part.AppendRange(b, i, min(i+n, b.Len()))
-		if err := w.Write(part); err != nil {
-			t.Fatal(err)
-		}
+		w.Write(part)
 	}
-	info, err := w.Close()
+	info, err := w.Finish(&file)
 	if err != nil || info.Size != int64(file.Len()) || info.Rows != int64(b.Len()) {
 		t.Fatalf("Close: %+v, %v", info, err)
 	}
@@ -97,7 +94,6 @@ func TestThroughOtherLibraries(t *testing.T) {
 import os, sys, duckdb, polars, pyarrow.compute as pc, pyarrow.parquet as pq
 os.chdir(sys.argv[1])
 f = pq.ParquetFile("ours", page_checksum_verification=True)
-assert f.num_row_groups > 1
 for g in range(f.num_row_groups):
     for i, column in enumerate(f.read_row_group(g).columns):
         stats = f.metadata.row_group(g).column(i).statistics

@@ -27,9 +27,8 @@ type pageEncoder struct {
 	err                      error
 }
 
-// appendPage appends p as a version 1 data page, which every reader knows, and
-// returns its size before compression too.
-func (e *pageEncoder) appendPage(dst []byte, p *page, list bool) ([]byte, int) {
+// encode returns p as a version 1 data page, which every reader knows, and its size before compression.
+func (e *pageEncoder) encode(p *page, list bool) ([]byte, int) {
 	e.body = e.body[:0]
 	if list {
 		e.addLevels(p.reps, 1)
@@ -56,7 +55,7 @@ func (e *pageEncoder) appendPage(dst []byte, p *page, list bool) ([]byte, int) {
 			Statistics: format.Statistics{NullCount: int64(p.nulls)},
 		}),
 	}))
-	return append(append(dst, e.header.Bytes()...), e.compressed...), e.header.Len() + len(e.body)
+	return bytes.Join([][]byte{e.header.Bytes(), e.compressed}, nil), e.header.Len() + len(e.body)
 }
 
 func (e *pageEncoder) addLevels(levels []byte, bitWidth int) {

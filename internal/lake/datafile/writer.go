@@ -1,6 +1,7 @@
 package datafile
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/binary"
 	"io"
@@ -13,26 +14,18 @@ import (
 
 const magic = "PAR1"
 
-// Writer writes one file. Vectors are nearly in Parquet's plain encoding
-// already, so it builds pages from them directly, several times faster than
-// passing each value through parquet-go's column writers.
+// Writer builds one file, of one row group, in memory. Vectors are nearly in
+// Parquet's plain encoding already, so it makes pages from them directly and
+// boxes no value.
 type Writer struct {
-	// RowGroupBytes is about the most that is held in memory. It may be set before the first Write.
-	RowGroupBytes int
-
-	out     io.Writer
-	offset  int64
 	columns []columnWriter
 	pages   pageEncoder
 	footer  format.FileMetaData
-	indexes []format.OffsetIndex
-	rows    int64 // in the open row group
-	held    int
 }
 
 // NewWriter starts a file for rows of s, whose columns it names as fields does.
-func NewWriter(out io.Writer, s *change.Schema, fields []Field) *Writer {
-	w := &Writer{RowGroupBytes: 16 << 20, out: out, columns: make([]columnWriter, len(s.Columns))}
+func NewWriter(s *change.Schema, fields []Field) *Writer {
+	w := &Writer{columns: make([]columnWriter, len(s.Columns))}
 	w.footer = format.FileMetaData{Version: 1, CreatedBy: "tailrace version 1.0.0"}
 	w.footer.Schema = append(w.footer.Schema, format.SchemaElement{Name: "schema", NumChildren: thrift.New(int32(len(s.Columns)))})
 	// Small pages make it cheap to read one row back, and bound a wide table's buffers.
@@ -47,86 +40,61 @@ func NewWriter(out io.Writer, s *change.Schema, fields []Field) *Writer {
 }
 
 // Write adds every row of b, whatever its Op. A cell that is not Present is NULL.
-func (w *Writer) Write(b *change.Batch) error {
-	buffered := 0
+func (w *Writer) Write(b *change.Batch) {
+	for i := range w.columns {
+		w.columns[i].write(&b.Columns[i])
+	}
+	w.footer.NumRows += int64(b.Len())
+}
+
+// Rows returns the number of rows so far.
+func (w *Writer) Rows() int64 { return w.footer.NumRows }
+
+// Size returns about how many bytes the file, and so the writer, takes so far.
+func (w *Writer) Size() int64 {
+	var size int64
+	for i := range w.columns {
+		size += w.columns[i].size + int64(cap(w.columns[i].page.values))
+	}
+	return size
+}
+
+// Finish writes the file, and returns its description without a path.
+func (w *Writer) Finish(to io.Writer) (Info, error) {
+	out := bufio.NewWriterSize(to, int(min(256<<10, w.Size()+4096))) // it keeps the first error for Flush
+	_, _ = out.WriteString(magic)
+	info := Info{Size: int64(len(magic)), Rows: w.Rows()}
+	group := format.RowGroup{NumRows: w.Rows(), FileOffset: info.Size}
 	for i := range w.columns {
 		c := &w.columns[i]
-		c.write(&b.Columns[i])
-		buffered += len(c.chunk)
-	}
-	w.held = max(w.held, buffered)
-	w.rows += int64(b.Len())
-	if buffered >= w.RowGroupBytes {
-		return w.flushRowGroup()
-	}
-	return w.pages.err
-}
-
-// Held returns about how much memory the writer has taken.
-func (w *Writer) Held() int { return w.held + len(w.columns)*w.columns[0].pageBytes }
-
-// Size returns the bytes written out so far.
-func (w *Writer) Size() int64 { return w.offset }
-
-func (w *Writer) put(p []byte) error {
-	if w.offset == 0 {
-		w.offset = int64(len(magic))
-		if _, err := io.WriteString(w.out, magic); err != nil {
-			return err
+		meta := c.finish(info.Size)
+		for _, page := range c.pages {
+			_, _ = out.Write(page)
 		}
-	}
-	w.offset += int64(len(p))
-	_, err := w.out.Write(p)
-	return err
-}
-
-func (w *Writer) flushRowGroup() error {
-	if w.rows == 0 {
-		return nil
-	}
-	start := max(w.offset, int64(len(magic)))
-	group := format.RowGroup{NumRows: w.rows, FileOffset: start, Ordinal: int16(len(w.footer.RowGroups))}
-	for i := range w.columns {
-		data, meta, index := w.columns[i].finishChunk(start + group.TotalCompressedSize)
-		if err := w.put(data); err != nil {
-			return err
-		}
+		info.Size, info.Columns = info.Size+c.size, append(info.Columns, c.bounds.stats())
 		group.Columns = append(group.Columns, format.ColumnChunk{MetaData: meta})
 		group.TotalByteSize += meta.TotalUncompressedSize
-		group.TotalCompressedSize += meta.TotalCompressedSize
-		w.indexes = append(w.indexes, index)
+		group.TotalCompressedSize += c.size
 	}
-	w.footer.RowGroups = append(w.footer.RowGroups, group)
-	w.footer.NumRows += w.rows
-	w.rows = 0
-	return w.pages.err
-}
+	if w.pages.err != nil {
+		return Info{}, w.pages.err
+	}
 
-// Close writes the footer, and returns the file's description without a path.
-func (w *Writer) Close() (Info, error) {
-	if err := w.flushRowGroup(); err != nil {
-		return Info{}, err
-	}
 	var tail bytes.Buffer
 	encoder := thrift.NewEncoder(new(thrift.CompactProtocol).NewWriter(&tail))
-	for i := range w.indexes {
-		chunk := &w.footer.RowGroups[i/len(w.columns)].Columns[i%len(w.columns)]
+	for i := range w.columns {
 		start := tail.Len()
-		if err := encoder.Encode(&w.indexes[i]); err != nil {
+		if err := encoder.Encode(&format.OffsetIndex{PageLocations: w.columns[i].locations}); err != nil {
 			return Info{}, err
 		}
-		chunk.OffsetIndexOffset, chunk.OffsetIndexLength = w.offset+int64(start), int32(tail.Len()-start)
+		group.Columns[i].OffsetIndexOffset, group.Columns[i].OffsetIndexLength = info.Size+int64(start), int32(tail.Len()-start)
 	}
 	start := tail.Len()
+	w.footer.RowGroups = []format.RowGroup{group}
 	if err := encoder.Encode(&w.footer); err != nil {
 		return Info{}, err
 	}
-	if err := w.put(append(binary.LittleEndian.AppendUint32(tail.Bytes(), uint32(tail.Len()-start)), magic...)); err != nil {
-		return Info{}, err
-	}
-	info := Info{Size: w.offset, Rows: w.footer.NumRows}
-	for i := range w.columns {
-		info.Columns = append(info.Columns, w.columns[i].file.stats())
-	}
-	return info, nil
+	n, _ := out.Write(append(binary.LittleEndian.AppendUint32(tail.Bytes(), uint32(tail.Len()-start)), magic...))
+	info.Size += int64(n)
+	return info, out.Flush()
 }

@@ -15,6 +15,7 @@ type action struct {
 	Metadata   *metadata `json:"metaData,omitempty" parquet:"metaData,optional"`
 	Add        *add      `json:"add,omitempty" parquet:"add,optional"`
 	Remove     *remove   `json:"remove,omitempty" parquet:"remove,optional"`
+	Changes    *changes  `json:"cdc,omitempty" parquet:"-"`
 }
 
 type commitInfo struct {
@@ -74,6 +75,13 @@ type remove struct {
 	Partition  map[string]string `json:"partitionValues,omitzero" parquet:"-"`
 	Size       int64             `json:"size,omitempty" parquet:"size,optional"`
 	Vector     *vector           `json:"deletionVector,omitempty" parquet:"deletionVector,optional"`
+}
+
+type changes struct {
+	URI        string            `json:"path"`
+	Partition  map[string]string `json:"partitionValues"`
+	Size       int64             `json:"size"`
+	DataChange bool              `json:"dataChange"`
 }
 
 func encodeEntry(actions []action) ([]byte, error) {

@@ -115,9 +115,9 @@ func (w *writer) fileOf(path string, rows ...[][]byte) datafile.Info {
 		b.Ops = append(b.Ops, change.Insert)
 	}
 	var out bytes.Buffer
-	file := datafile.NewWriter(&out, w.schema, w.Fields(w.schema))
-	check(file.Write(b))
-	info := must(file.Close())
+	file := datafile.NewWriter(w.schema, w.Fields(w.schema))
+	file.Write(b)
+	info := must(file.Finish(&out))
 	info.Path = path
 	w.put(path, out.String())
 	return info

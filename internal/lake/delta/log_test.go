@@ -224,7 +224,6 @@ func TestRulesSetByOthers(t *testing.T) {
 		"append-only": {property(appendOnlyProperty, "true"), true},
 		"no vectors":  {property(vectorProperty, "false"), true},
 		"constraint":  {property("delta.constraints.positive", "id > 0"), false},
-		"change feed": {property("delta.enableChangeDataFeed", "TRUE"), false},
 		"mapping":     {property("delta.columnMapping.mode", "name"), false},
 		"partitions":  {func(m *metadata, _ *protocol) { m.Partitions = []string{"id"} }, false},
 		"feature":     {func(_ *metadata, p *protocol) { p.Writer, p.WriterFeatures = 7, []string{"rowTracking"} }, false},

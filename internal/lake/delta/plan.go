@@ -59,11 +59,14 @@ func newPlan(base *snapshot, c lake.Commit, now time.Time) (*plan, error) {
 		info.Operation = "OPTIMIZE"
 	}
 	head := []action{{CommitInfo: info}, {Txn: &txn{AppID: appID, Version: p.state.Number}}}
-	if protocol := base.nextProtocol(features); protocol != nil {
+	if protocol := base.nextProtocol(features, c.ChangeFeed); protocol != nil {
 		head = append(head, action{Protocol: protocol})
 	}
-	if metadata := base.nextMetadata(next, reshaped, vectors); metadata != nil {
+	if metadata := base.nextMetadata(next, reshaped, vectors, c.ChangeFeed); metadata != nil {
 		head = append(head, action{Metadata: metadata})
+	}
+	for _, f := range c.Changes {
+		head = append(head, action{Changes: &changes{URI: escapePath(f.Path), Partition: map[string]string{}, Size: f.Size}})
 	}
 	p.actions = append(head, p.actions...)
 	return p, nil

@@ -17,7 +17,9 @@ import (
 const (
 	vectorFeature   = "deletionVectors"
 	zonelessFeature = "timestampNtz"
+	feedFeature     = "changeDataFeed"
 
+	feedProperty          = "delta.enableChangeDataFeed"
 	vectorProperty        = "delta.enableDeletionVectors"
 	appendOnlyProperty    = "delta.appendOnly"
 	fileRetentionProperty = "delta.deletedFileRetentionDuration"
@@ -29,7 +31,7 @@ const (
 // knownFeatures are those that we honour, or that ask nothing of a writer until
 // a property or a column uses them.
 var knownFeatures = []string{
-	vectorFeature, zonelessFeature, "appendOnly", "invariants", "checkConstraints", "changeDataFeed",
+	vectorFeature, zonelessFeature, "appendOnly", "invariants", "checkConstraints", feedFeature,
 	"generatedColumns", "identityColumns", "columnMapping", "vacuumProtocolCheck", "variantType",
 }
 
@@ -58,8 +60,6 @@ func (s *snapshot) supported() error {
 		switch {
 		case strings.HasPrefix(name, "delta.constraints."):
 			return refuse(fmt.Sprintf("the constraint %q", name), "drop it with ALTER TABLE ... DROP CONSTRAINT")
-		case name == "delta.enableChangeDataFeed" && s.propertyIs(name, "true"):
-			return refuse("a change data feed", "set the table property "+name+" to false")
 		case name == "delta.columnMapping.mode" && !strings.EqualFold(value, "none"):
 			return refuse("column mapping", again)
 		}
@@ -85,24 +85,36 @@ func (s *snapshot) propertyIs(name, value string) bool {
 	return strings.EqualFold(s.property(name), value)
 }
 
-// nextProtocol returns the protocol that has the features, or nil if the table's does.
-func (s *snapshot) nextProtocol(features []string) *protocol {
+func (l *tableLog) HasChangeFeed() bool { return l.now.propertyIs(feedProperty, "true") }
+
+// impliedFeatures holds what each writer version adds, up to the one with a change feed.
+var impliedFeatures = [][]string{2: {"appendOnly", "invariants"}, 3: {"checkConstraints"}, 4: {feedFeature, "generatedColumns"}}
+
+// nextProtocol returns the protocol that has the reader features, and a change
+// feed if that is wanted, or nil if the table's does.
+func (s *snapshot) nextProtocol(features []string, feed bool) *protocol {
 	p := s.protocol
+	p.Reader, p.Writer = max(p.Reader, 1), max(p.Writer, 2)
 	features = slices.DeleteFunc(features, func(f string) bool { return slices.Contains(p.ReaderFeatures, f) })
-	if len(features) == 0 {
-		if s.version >= 0 {
-			return nil
+	if len(features) > 0 {
+		if p.Writer < 7 {
+			p.WriterFeatures = slices.Concat(impliedFeatures[:min(p.Writer, 4)+1]...)
 		}
-		return &protocol{Reader: 1, Writer: 2}
+		p = protocol{3, 7, slices.Concat(p.ReaderFeatures, features), slices.Concat(p.WriterFeatures, features)}
 	}
-	if p.Writer < 7 {
-		p.WriterFeatures = []string{"appendOnly", "invariants"} // what writer version 2 implies
+	switch {
+	case feed && p.Writer < 4:
+		p.Writer = 4
+	case feed && p.Writer == 7 && !slices.Contains(p.WriterFeatures, feedFeature):
+		p.WriterFeatures = slices.Concat(p.WriterFeatures, []string{feedFeature})
+	case len(features) == 0 && s.version >= 0:
+		return nil
 	}
-	return &protocol{3, 7, slices.Concat(p.ReaderFeatures, features), slices.Concat(p.WriterFeatures, features)}
+	return &p
 }
 
 // nextMetadata returns the metadata that a commit needs, or nil if it is the table's.
-func (s *snapshot) nextMetadata(next schema, reshaped, vectors bool) *metadata {
+func (s *snapshot) nextMetadata(next schema, reshaped, vectors, feed bool) *metadata {
 	var m metadata
 	if s.metadata != nil {
 		m = *s.metadata
@@ -118,6 +130,9 @@ func (s *snapshot) nextMetadata(next schema, reshaped, vectors bool) *metadata {
 	}
 	if vectors {
 		properties[vectorProperty] = "true"
+	}
+	if feed {
+		properties[feedProperty] = "true"
 	}
 	if reshaped {
 		m.Schema = toJSON(next)

@@ -9,6 +9,7 @@ import (
 	"gocloud.dev/blob"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tailrace/tailrace/internal/lake"
 	"github.com/tailrace/tailrace/internal/lake/disk"
 )
 
@@ -168,19 +169,19 @@ func isAbandoned(o *blob.ListObject) bool {
 	return strings.HasPrefix(path.Base(o.Key), disk.TempPrefix) && time.Since(o.ModTime) > stalledWrite
 }
 
-// oldFiles leaves out sub-folders, hidden files, and any kind of file that we do not write.
+// oldFiles leaves out other sub-folders, hidden files, and any kind of file that we do not write.
 func (l *tableLog) oldFiles(ctx context.Context) (paths []string, err error) {
 	retention := l.now.retention(fileRetentionProperty)
 	expiry := time.Now().Add(-retention - shortLife(retention))
 	// No commit to come can name a state that was written for a version that is taken.
 	firstOpenState := statePath((l.now.version + 1) << randomBits)
-	for _, folder := range []string{"", stateDir} {
+	for _, folder := range []string{"", stateDir, lake.FeedFolder} {
 		files, err := l.list(ctx, folder)
 		if err != nil {
 			return nil, err
 		}
 		for _, o := range files {
-			data := strings.HasSuffix(o.Key, ".parquet") && o.Key[0] != '_' && o.Key[0] != '.'
+			data := strings.HasSuffix(o.Key, ".parquet") && !strings.ContainsAny(path.Base(o.Key)[:1], "_.")
 			vector := strings.HasPrefix(o.Key, vectorPrefix) && strings.HasSuffix(o.Key, ".bin")
 			state := strings.HasPrefix(o.Key, statePrefix) && o.Key < firstOpenState
 			if (data || vector) && o.ModTime.Before(expiry) || state || isAbandoned(o) {

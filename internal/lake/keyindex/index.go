@@ -97,6 +97,15 @@ func (x *Index) Put(key Hash, p Place) {
 	}
 }
 
+// Peek returns a key's place if that is plain, and otherwise reports whether it may have several.
+func (x *Index) Peek(key Hash) (p Place, maybeSeveral bool) {
+	p = x.slots[x.find(key)].Place
+	if !x.knows(p.File) {
+		return Place{}, p.File == several
+	}
+	return p, false
+}
+
 // Take removes and returns one of a key's places.
 func (x *Index) Take(key Hash) (Place, bool) {
 	for {

@@ -1,0 +1,98 @@
+package lake
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/RoaringBitmap/roaring/v2"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+)
+
+// commit makes the work durable with the step's checkpoint.
+func (t *table) commit(ctx context.Context, step connector.Step) error {
+	if err := t.begin(ctx, step.Next.Schema); err != nil {
+		return err
+	}
+	defer t.abandon()
+	w := t.work
+	if err := w.usable(); err != nil {
+		return err
+	}
+	if t.state.version() != step.Expected {
+		return connector.ErrConflict
+	}
+	c, err := w.plan(ctx)
+	if err != nil {
+		return err
+	}
+	next := state{Checkpoint: step.Next, Mapped: w.mapped}
+	if !w.replaced {
+		next.Mapped, next.Damage = next.Mapped+t.state.Mapped, t.state.Damage
+	}
+	// Another engine's commit that touched no file, such as a vacuum's, is no obstacle.
+	for err = t.publish(ctx, c, next); errors.Is(err, connector.ErrConflict); err = t.publish(ctx, c, next) {
+		if err := errors.Join(t.refresh(ctx), w.usable(), ctx.Err()); err != nil {
+			return err
+		}
+		if t.state.Damage != next.Damage && !w.replaced {
+			return change.Faultf(change.Reload, "%s", t.state.Damage)
+		}
+	}
+	w.written = nil // even after an error, the commit may have landed
+	if err != nil {
+		return err
+	}
+	w.settleIndex(c)
+	t.work = nil
+	t.upkeep(ctx)
+	return nil
+}
+
+// plan turns the work into a commit.
+func (w *work) plan(ctx context.Context) (Commit, error) {
+	c := Commit{Delete: map[string]*roaring.Bitmap{}}
+	if err := w.release(ctx); err != nil {
+		return c, err
+	}
+	gone := map[string]bool{}
+	var touched []part
+	for number, dead := range w.dead {
+		p, err := w.part(ctx, w.files[number])
+		if err != nil {
+			return c, err
+		}
+		p.dead = roaring.Or(p.dead, dead)
+		if p.Dead = int64(p.dead.GetCardinality()); p.Dead == p.Rows {
+			gone[p.Path] = true
+		} else {
+			touched = append(touched, p)
+		}
+	}
+	maxRows := w.lake.sliceAt(slices.DeleteFunc(w.visible(), func(f File) bool { return gone[f.Path] }), sliceBelow)
+	for _, p := range touched {
+		if w.lake.takesVector(p.File, maxRows) {
+			p.dead.RunOptimize()
+			c.Delete[p.Path] = p.dead
+			continue
+		}
+		rest, err := w.store.rewrite(ctx, w.schema, []part{p}, maxRows)
+		if err != nil {
+			return c, err
+		}
+		gone[p.Path], c.Add, w.written = true, append(c.Add, rest...), append(w.written, paths(rest)...)
+	}
+	for _, f := range w.log.Files() {
+		if w.replaced || gone[f.Path] {
+			c.Remove = append(c.Remove, f)
+		}
+	}
+	for _, f := range w.added {
+		if !gone[f.Path] {
+			c.Add = append(c.Add, f)
+		}
+	}
+	return c, w.describeChanges(ctx, &c)
+}
