@@ -28,9 +28,15 @@ type branch struct {
 	record  connector.Record
 	savedAt time.Time
 
+	// online ends, and with it the calls under way, when the target stops answering.
+	online context.Context
+	hangUp context.CancelCauseFunc
+
 	// busy is set while a goroutine tends the branch.
-	busy    bool
-	setback setback
+	busy bool
+	// confirmed is set when that has found the run still in charge, until a round takes note.
+	confirmed bool
+	setback   setback
 	// dead is why the run has given up on this target.
 	dead error
 	// letGo is set while the target is down and retains the log no more.
@@ -38,17 +44,24 @@ type branch struct {
 }
 
 // tend does a round's work on the target: it claims it, inspects its tables, and saves its record.
-func (b *branch) tend(ctx context.Context, c *catalog) {
-	err := b.tendOnce(ctx, c)
+func (b *branch) tend(c *catalog) {
 	p := b.p
+	ctx, cancel := context.WithCancelCause(p.ctx)
+	p.jobs.Go(func() { b.probe(ctx, cancel) })
+	err := b.tendOnce(ctx, c)
+	if ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	cancel(nil)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	b.busy = false
+	_, refused := errors.AsType[refusal](err)
 	switch {
 	case err == nil:
-		b.setback = setback{}
-	case ctx.Err() != nil:
-	case errors.Is(err, errSuperseded):
+		b.setback, b.confirmed = setback{}, true
+	case p.ctx.Err() != nil:
+	case refused && !isPassing(err), errors.Is(err, errSuperseded):
 		p.fail(err)
 	case change.ClassOf(err) == change.Passing && b.setback.note(p.cfg.Retries):
 		logFault(b.log, slog.LevelWarn, "the target failed; trying again", err)
@@ -61,6 +74,35 @@ func (b *branch) tend(ctx context.Context, c *catalog) {
 	}
 }
 
+var errNoAnswer = fmt.Errorf("the target has not answered for %s", noAnswer)
+
+// probe tells a target that is slow from one that hangs, and ends all calls of the
+// latter: a load or a reader that it shares with other targets may be waiting for one.
+func (b *branch) probe(ctx context.Context, cancel context.CancelCauseFunc) {
+	for sleep(ctx, slowTarget) {
+		timer := time.AfterFunc(noAnswer, func() {
+			b.p.mu.Lock()
+			defer b.p.mu.Unlock()
+			b.hangUp(errNoAnswer)
+			cancel(errNoAnswer)
+		})
+		_, _ = b.Target.Record(ctx) // even an error is an answer
+		timer.Stop()
+	}
+}
+
+// calls returns the context for calls that write.
+func (b *branch) calls() context.Context {
+	b.p.mu.Lock()
+	defer b.p.mu.Unlock()
+	return b.online
+}
+
+// up reports whether the target was ours, and answered, when it was last tended.
+func (b *branch) up() bool {
+	return b.epoch != 0 && b.dead == nil && b.setback.failures == 0
+}
+
 func (b *branch) tendOnce(ctx context.Context, c *catalog) error {
 	if b.epoch == 0 {
 		if err := b.claim(ctx, c); err != nil {
@@ -70,10 +112,12 @@ func (b *branch) tendOnce(ctx context.Context, c *catalog) error {
 		return err
 	}
 	b.p.mu.Lock()
-	b.letGo = false
-	b.track(c, "it is new in the source, or newly selected")
+	if b.letGo = false; b.online.Err() != nil {
+		b.online, b.hangUp = context.WithCancelCause(b.p.lasting)
+	}
+	b.track(c)
 	var due, watched []*lane
-	for _, l := range b.lanes {
+	for _, l := range b.sortedLanes() {
 		if l.phase == released && !l.retryAt.After(time.Now()) {
 			due = append(due, l)
 		} else if l.state == Streaming {
@@ -87,11 +131,14 @@ func (b *branch) tendOnce(ctx context.Context, c *catalog) error {
 }
 
 // track gives each table in the catalog a lane, and notes those that have left it.
-func (b *branch) track(c *catalog, whyNew string) {
+func (b *branch) track(c *catalog) {
 	for name, table := range c.tables {
 		l := b.lanes[name]
 		if l == nil {
-			l = &lane{branch: b, name: name, state: Pending, table: table, reload: whyNew}
+			l = &lane{branch: b, name: name, state: Pending, view: view{table: table}}
+			if b.record.Serial > 0 {
+				l.reload = "it is new in the source, or newly selected"
+			}
 			b.lanes[name] = l
 		}
 		if l.state == Dropped {
@@ -126,7 +173,7 @@ func (b *branch) inspect(ctx context.Context, lanes []*lane) {
 	copies, errs := b.inspectAll(ctx, lanes)
 	b.p.mu.Lock()
 	defer b.p.mu.Unlock()
-	passing := slices.IndexFunc(errs, func(err error) bool { return err != nil && change.ClassOf(err) == change.Passing })
+	passing := slices.IndexFunc(errs, isPassing)
 	if passing >= 0 && b.Target.Together() {
 		b.p.releaseLocked(errs[passing], lanes...)
 		return
@@ -155,7 +202,7 @@ func (b *branch) watch(ctx context.Context, lanes []*lane) {
 	var suspects []*lane
 	for i, l := range lanes {
 		switch c := copies[i]; {
-		case errs[i] != nil && change.ClassOf(errs[i]) == change.Passing:
+		case isPassing(errs[i]):
 		case errs[i] != nil, c.Damage != "", c.Checkpoint == nil, c.Checkpoint.Commits < commits[i]:
 			suspects = append(suspects, l)
 		default:
@@ -171,18 +218,24 @@ func (b *branch) sortedLanes() []*lane {
 	})
 }
 
-// close counts the rows, and saves the last record.
-func (b *branch) close(ctx context.Context) error {
+// park gives the lanes the states in which the run leaves them.
+func (b *branch) park() {
 	b.p.mu.Lock()
-	lanes := b.sortedLanes()
-	for _, l := range lanes {
+	defer b.p.mu.Unlock()
+	for _, l := range b.lanes {
 		if l.phase != resting && l.state != Loaded {
 			if l.state = Pending; l.reload == "" && !l.position.IsZero() {
 				l.state = Paused
 			}
 		}
 	}
-	reachable := b.epoch != 0 && b.dead == nil && b.setback.failures == 0 && !errors.Is(context.Cause(b.p.ctx), errSuperseded)
+}
+
+// close counts the rows, and saves the last record.
+func (b *branch) close(ctx context.Context) error {
+	b.park()
+	b.p.mu.Lock()
+	lanes, reachable := b.sortedLanes(), b.up() && !errors.Is(context.Cause(b.p.ctx), errSuperseded)
 	b.p.mu.Unlock()
 	if !reachable {
 		return nil
@@ -196,7 +249,7 @@ func (b *branch) close(ctx context.Context) error {
 	}
 	b.p.mu.Unlock()
 	err := b.save(ctx, true)
-	if err != nil && change.ClassOf(err) == change.Passing {
+	if isPassing(err) {
 		// The tables have their own checkpoints, so this costs only retained log.
 		logFault(b.log, slog.LevelWarn, "the pipeline's record was not saved", err)
 		return nil

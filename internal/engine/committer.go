@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -11,7 +12,8 @@ import (
 // committer writes what a feed brings into one target, and commits at its marks.
 type committer struct {
 	*feed
-	p   *Pipeline
+	p *Pipeline
+	// ctx lasts as long as the target answers.
 	ctx context.Context
 	// writes has an entry for each seat that has joined and not left.
 	writes map[*seat]*write
@@ -21,7 +23,7 @@ type committer struct {
 
 // write is what a seat has in the open transaction.
 type write struct {
-	schema  *change.Schema
+	view
 	dirty   bool
 	changes int64
 }
@@ -37,8 +39,8 @@ func (c *committer) run() []*lane {
 		c.budget.Release(m.cost)
 	}
 	c.rollback()
-	if c.ctx.Err() != nil {
-		c.dropAll(context.Cause(c.ctx))
+	if c.evicted.Load() {
+		c.dropAll(errTooSlow)
 	}
 	var lanes []*lane
 	for s := range c.writes {
@@ -48,12 +50,17 @@ func (c *committer) run() []*lane {
 }
 
 func (c *committer) handle(m message, laterMark bool) {
+	if c.txn == nil {
+		c.ctx = c.branch.calls()
+	}
 	w := c.writes[m.seat]
 	switch {
 	case m.kind == join:
-		checkpoint := m.seat.lane.copy.Checkpoint
-		c.writes[m.seat] = &write{schema: m.schema, dirty: checkpoint == nil || checkpoint.Position.IsZero() || !checkpoint.Schema.Equal(m.schema)}
+		l := m.seat.lane
+		checkpoint := l.copy.Checkpoint
+		c.writes[m.seat] = &write{view: l.view, dirty: checkpoint == nil || checkpoint.Position.IsZero() || !checkpoint.Schema.Equal(l.schema)}
 	case c.ctx.Err() != nil:
+		c.dropAll(context.Cause(c.ctx))
 	case m.kind == mark:
 		// A target that is behind folds several commits into one, but not for ever.
 		if !laterMark || c.txn != nil && time.Since(c.begun) >= max(time.Second, c.branch.Interval) {
@@ -63,14 +70,14 @@ func (c *committer) handle(m message, laterMark bool) {
 	case m.kind == leave:
 		c.drop(m.seat, m.err)
 	case m.kind == reshape:
-		w.schema, w.dirty = m.schema, true
+		w.view, w.dirty = *m.view, w.dirty || !w.schema.Equal(m.view.schema)
 	default:
 		w.dirty = true
 		if err := c.apply(m, w); err != nil {
 			c.drop(m.seat, err)
 		}
 	}
-	if m.batch != nil && m.batch.Size() < 4*connector.BatchBytes {
+	if m.batch != nil && isLarge(m.batch) && m.batch.Size() < 4*connector.BatchBytes {
 		batchPool.Put(m.batch)
 	}
 }
@@ -100,15 +107,9 @@ func (c *committer) apply(m message, w *write) error {
 		}
 	}
 	if m.seat.lane.partial() {
-		return writePartial(c.ctx, c.p.cfg.Source, c.txn, m.batch)
+		return c.p.writePartial(c.ctx, c.txn, m.batch, m.position)
 	}
 	return ofTarget(c.txn.Write(c.ctx, m.batch))
-}
-
-// partial reports whether the copy follows the log without a load to start from.
-func (l *lane) partial() bool {
-	c := l.copy.Checkpoint
-	return c == nil || c.Partial || c.Position.IsZero()
 }
 
 func (c *committer) commit(position change.Position, asOf time.Time) {
@@ -158,28 +159,22 @@ func (c *committer) advance(position change.Position, asOf time.Time) {
 	p := c.p
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	main, news := c.reader == p.main, false
+	main, news := c.reader == p.main && !c.evicted.Load(), false
 	for s, w := range c.writes {
 		l := s.lane
-		if l.position.Before(position) {
-			news = news || !p.head.IsZero() && l.position.Before(p.head) && !position.Before(p.head)
-			l.position, l.setback = position, setback{}
+		if l.position.Before(position) || l.old() {
+			l.setback, l.letGo = setback{}, false
 		}
-		l.schema, l.asOf = w.schema, laterTime(l.asOf, asOf)
-		if main && l.state != Streaming {
+		news = news || l.position.Before(p.head) && !position.Before(p.head)
+		l.view, l.position, l.asOf = w.view, change.Later(l.position, position), laterTime(l.asOf, asOf)
+		// A lane that is ahead of the reader is not in step yet.
+		if main && l.state != Streaming && !position.Before(l.position) {
 			l.state, l.err, news = Streaming, nil, true
 		}
 	}
 	if news {
 		p.nudge()
 	}
-}
-
-func laterTime(a, b time.Time) time.Time {
-	if a.Before(b) {
-		return b
-	}
-	return a
 }
 
 // drop releases a seat's lane. Where tables commit together, a passing failure
@@ -189,7 +184,7 @@ func (c *committer) drop(s *seat, err error) {
 		c.dropAll(context.Cause(c.ctx))
 		return
 	}
-	if change.ClassOf(err) == change.Passing && c.branch.Target.Together() {
+	if isPassing(err) && !errors.Is(err, errLookAgain) && c.branch.Target.Together() {
 		c.dropAll(err)
 		return
 	}
@@ -198,6 +193,7 @@ func (c *committer) drop(s *seat, err error) {
 	}
 	s.gone.Store(true)
 	delete(c.writes, s)
+	c.seated.Add(-1)
 	c.p.release(err, s.lane)
 }
 
@@ -209,6 +205,7 @@ func (c *committer) dropAll(err error) {
 		lanes = append(lanes, s.lane)
 	}
 	clear(c.writes)
+	c.seated.Add(-int32(len(lanes)))
 	c.p.release(err, lanes...)
 }
 

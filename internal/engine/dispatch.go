@@ -10,14 +10,10 @@ import (
 
 // dispatch starts a load for the lanes that need one, and sends the others to the log.
 func (p *Pipeline) dispatch(ctx context.Context, c *catalog, lanes []*lane) error {
-	retained := make(map[change.Name]bool, len(p.retained))
-	for _, t := range p.retained {
-		retained[t.Name] = true
-	}
 	groups := map[route][]*lane{}
 	for _, l := range lanes {
-		route, err := p.decide(ctx, c, l, retained[l.name])
-		if change.ClassOf(err) == change.Passing && err != nil {
+		route, err := p.decide(ctx, c, l)
+		if isPassing(err) {
 			return err
 		} else if err != nil {
 			p.release(err, l)
@@ -25,41 +21,21 @@ func (p *Pipeline) dispatch(ctx context.Context, c *catalog, lanes []*lane) erro
 		}
 		groups[route] = append(groups[route], l)
 	}
-	if lanes := groups[lookAgain]; len(lanes) > 0 {
-		p.release(errLookAgain, lanes...)
-	}
-
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for route, state := range map[route]State{toLog: CatchingUp, toLoad: Loading, toReload: Loading} {
-		lanes := groups[route]
+	p.releaseLocked(errLookAgain, groups[lookAgain]...)
+	start := func(lanes []*lane, state State, job func([]*lane)) {
 		for _, l := range lanes {
 			l.phase, l.state = held, state
 		}
-		switch {
-		case len(lanes) == 0:
-		case route == toLog:
-			p.spawn(func() { p.follow(lanes) })
-		default:
-			p.spawn(func() { p.load(lanes, route == toLoad) })
+		if len(lanes) > 0 {
+			p.jobs.Go(func() { job(lanes) })
 		}
 	}
-	// With no table to follow, the log must still be read, or it would grow for ever.
-	if p.main == nil && p.activeJobs.Load() == 0 && !p.floor.IsZero() && !p.cfg.Once && !p.anyRecovering() {
-		p.spawn(func() { p.follow(nil) })
-	}
+	start(groups[toLog], CatchingUp, p.follow)
+	start(groups[toLoad], Loading, func(lanes []*lane) { p.load(lanes, true) })
+	start(groups[toReload], Loading, func(lanes []*lane) { p.load(lanes, false) })
 	return nil
-}
-
-func (p *Pipeline) anyRecovering() bool {
-	for _, b := range p.branches {
-		for _, l := range b.lanes {
-			if l.state == Recovering && b.dead == nil {
-				return true
-			}
-		}
-	}
-	return false
 }
 
 // route is what a lane needs next.
@@ -72,23 +48,23 @@ const (
 	toReload        // load with no cut, and again later
 )
 
-func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane, retained bool) (route, error) {
+func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, error) {
 	table, ok := c.tables[l.name]
 	reloaded := table.Capture == connector.ByReload || p.cfg.Load == Initial
-	if !ok || !reloaded && !retained {
+	if !ok || !reloaded && !p.isRetained(table) {
 		return lookAgain, nil
 	}
 	if table.Fault != nil {
 		return 0, table.Fault
 	}
-	schema, err := l.shape(table.Schema)
+	schema, err := p.shape(table.Schema, l.text)
 	if err != nil {
 		return 0, err
 	}
 	p.mu.Lock()
 	first := l.schema == nil
-	l.table, l.seen, l.schema = table, c.readAt, schema
-	checkpoint, floor := l.copy.Checkpoint, p.floor
+	l.view = view{table: table, seen: c.readAt, schema: schema}
+	checkpoint, floor, begun := l.copy.Checkpoint, p.floor, !l.branch.record.Position.IsZero()
 	p.mu.Unlock()
 	if first {
 		l.announce()
@@ -102,22 +78,14 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane, retained boo
 	case reason != "":
 	case l.copy.Damage != "":
 		reason = l.copy.Damage
-	case l.position.IsZero() && p.cfg.Load == Incremental && (checkpoint == nil || checkpoint.Load == nil && schema.Extends(checkpoint.Schema)):
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		l.position = floor
-		return toLog, nil
-	case l.position.IsZero():
-		return toLoad, nil
-	case checkpoint == nil:
-		if p.cfg.Load == Incremental && !l.position.Before(floor) {
-			return toLog, nil
-		}
+	case !l.position.IsZero() && l.position.Before(floor):
+		reason = "the source's log no longer reaches back to the copy, so changes may be missing"
+	case p.cfg.Load == Incremental && (checkpoint == nil || l.loadedEarlier() && (!begun || !l.position.IsZero())):
+		return toLog, p.startPartial(ctx, l, begun)
+	case l.position.IsZero(), checkpoint == nil:
 		return toLoad, nil
 	case checkpoint.Partial && p.cfg.Load != Incremental:
 		reason = "it holds only the rows that have changed"
-	case l.position.Before(floor):
-		reason = "the source's log no longer reaches back to the copy, so changes may be missing"
 	default:
 		if reason, err = p.drift(ctx, checkpoint.Schema, schema); err != nil || reason == "" {
 			return toLog, err
@@ -132,6 +100,29 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane, retained boo
 		l.reload = reason
 	}
 	return toLoad, nil
+}
+
+// loadedEarlier reports whether a copy is the result of `load: initial`, which the
+// log is to carry on from. One that was kept by reloading has to stay exact instead.
+func (l *lane) loadedEarlier() bool {
+	c := l.copy.Checkpoint
+	return c.Position.IsZero() && c.Load == nil && c.Digest.Rows == 0 && l.copy.Rows > 0 &&
+		c.Schema.ID == l.schema.ID && l.schema.Extends(c.Schema)
+}
+
+// startPartial gives a lane that is not to be loaded its first position: where the
+// log starts, or its end if the pipeline has begun without this table.
+func (p *Pipeline) startPartial(ctx context.Context, l *lane, begun bool) (err error) {
+	var start change.Position
+	if begun && l.position.IsZero() {
+		if start, err = p.cfg.Source.Head(ctx); err != nil {
+			return err
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l.position = change.Later(l.position, change.Later(start, p.floor))
+	return nil
 }
 
 // announce tells what is unusual about a table, once in a run.

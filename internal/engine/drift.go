@@ -23,10 +23,8 @@ func (p *Pipeline) drift(ctx context.Context, was, now *change.Schema) (string, 
 	}
 }
 
-// watchDrift finds the streaming tables whose catalog entries have changed, even if no row follows.
+// watchDrift finds the streaming tables whose catalog entries have changed, even if no row follows. It needs p.mu.
 func (p *Pipeline) watchDrift(c *catalog) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	var changed []*lane
 	for _, b := range p.branches {
 		for _, l := range b.lanes {
@@ -53,10 +51,10 @@ func (p *Pipeline) recheck(lanes []*lane, f func(*reader, *seat)) {
 		return
 	}
 	r := p.main
-	p.spawn(func() {
+	p.jobs.Go(func() {
 		if resume, ok := r.pause(p.ctx); ok {
-			for s := range r.allSeats() {
-				if wanted[s.lane] {
+			for _, l := range lanes {
+				if s := r.seatOf[l]; wanted[l] && s != nil && !s.gone.Load() {
 					f(r, s)
 				}
 			}
@@ -92,20 +90,20 @@ func (r *reader) Drifted(table string) error {
 func (r *reader) reconcile(s *seat, c *catalog) {
 	l, p := s.lane, r.p
 	p.mu.Lock()
-	stale, dead := c.readAt.Before(l.seen), l.branch.dead
+	dead := l.branch.dead
 	p.mu.Unlock()
 	table, ok := c.tables[l.name]
 	switch {
 	case dead != nil:
 		r.unseat(s, ofTarget(dead))
 		return
-	case stale:
+	case c.readAt.Before(s.seen):
 		return
 	case !ok, table.Fault != nil, table.Capture == connector.ByReload:
 		r.unseat(s, errLookAgain)
 		return
 	}
-	schema, err := l.shape(table.Schema)
+	schema, err := p.shape(table.Schema, s.text)
 	var reason string
 	if err == nil {
 		reason, err = p.drift(r.ctx, s.schema, schema)
@@ -120,12 +118,7 @@ func (r *reader) reconcile(s *seat, c *catalog) {
 	for _, column := range schema.Columns[len(s.schema.Columns):] {
 		l.branch.log.Info("adding a column", l.attr(), slog.String("column", column.Name))
 	}
-	p.mu.Lock()
-	l.table, l.seen = table, time.Now()
-	p.mu.Unlock()
-	if !schema.Equal(s.schema) {
-		r.send(s)
-		s.schema = schema
-		s.feed.push(message{kind: reshape, seat: s, schema: schema})
-	}
+	r.send(s)
+	s.schema, s.seen = schema, time.Now()
+	s.feed.push(message{kind: reshape, seat: s, view: &view{table: table, seen: s.seen, schema: schema}})
 }

@@ -2,8 +2,9 @@ package engine
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -14,9 +15,9 @@ import (
 type messageKind uint8
 
 const (
-	join     messageKind = iota // seat, schema
-	reshape                     // seat, schema
-	rows                        // seat, batch
+	join     messageKind = iota // seat
+	reshape                     // seat, view
+	rows                        // seat, batch, position: that of the last transaction in it
 	truncate                    // seat
 	leave                       // seat, err
 	mark                        // position, asOf: a transaction ends here
@@ -26,7 +27,7 @@ const (
 type message struct {
 	kind     messageKind
 	seat     *seat
-	schema   *change.Schema
+	view     *view
 	batch    *change.Batch
 	err      error
 	position change.Position
@@ -40,13 +41,16 @@ type feed struct {
 	branch *branch
 	limit  int64
 	budget *semaphore.Weighted
-	abort  context.CancelCauseFunc
-	done   chan struct{}
+	// seated counts the lanes that the committer has, or is about to.
+	seated atomic.Int32
+	// evicted is set if the reader has gone on without this feed.
+	evicted atomic.Bool
+	done    chan struct{}
 	// kept is set by the committer before done is closed.
 	kept []*lane
 
 	// These are the reader's.
-	filling map[*seat]struct{}
+	filling []*seat
 	// since is when the first change after the last mark came, if any has.
 	since time.Time
 	// markedAt is the time of the last mark, and committedAt of the last with changes.
@@ -59,24 +63,19 @@ type feed struct {
 	closed bool
 }
 
+// messageCost is about the bytes that a message takes without its batch.
+const messageCost = 256
+
 func newFeed(r *reader, b *branch) *feed {
-	limit := r.p.cfg.Memory / 2 / int64(len(r.p.branches))
-	f := &feed{reader: r, branch: b, limit: limit, budget: semaphore.NewWeighted(limit), done: make(chan struct{}), filling: map[*seat]struct{}{}}
+	limit := max(r.memory/2/int64(len(r.p.branches)), 4*messageCost)
+	f := &feed{reader: r, branch: b, limit: limit, budget: semaphore.NewWeighted(limit), done: make(chan struct{})}
 	f.ready.L = &f.mu
 	c := &committer{feed: f, p: r.p, writes: map[*seat]*write{}}
-	c.ctx, f.abort = context.WithCancelCause(r.p.lasting)
 	r.p.readers.Go(func() {
 		defer close(f.done)
-		defer f.abort(nil)
 		f.kept = c.run()
 	})
 	return f
-}
-
-// open notes that a seat has started a batch.
-func (f *feed) open(s *seat) {
-	f.filling[s] = struct{}{}
-	f.touch()
 }
 
 func (f *feed) touch() {
@@ -94,28 +93,27 @@ func (f *feed) due(now time.Time, idle bool) bool {
 	return now.Sub(f.committedAt) >= f.branch.Interval && (idle || now.Sub(f.since) >= max(f.branch.Interval, 100*time.Millisecond))
 }
 
-var errTooSlow = errors.New("the target is not keeping up with the others, and will catch up alone")
+var errTooSlow = fmt.Errorf("the target is not keeping up with the others: %w", errLookAgain)
 
 // push queues a message. It waits for room, unless that would hold up other targets for long.
 func (f *feed) push(m message) {
+	if f.closed {
+		return
+	}
 	if m.kind != mark {
 		f.touch()
 	} else if f.markedAt = time.Now(); !f.since.IsZero() {
 		f.since, f.committedAt = time.Time{}, f.markedAt
 	}
-	if m.cost = 256; m.batch != nil {
-		m.cost = min(f.limit, m.cost+int64(m.batch.Size()))
+	switch m.kind {
+	case rows:
+		m.cost = min(f.limit, messageCost+int64(m.batch.Size()))
+	case truncate, mark:
+		m.cost = messageCost
+	default: // the number of tables bounds these
 	}
-	if f.closed {
-		if m.seat != nil {
-			m.seat.gone.Store(true)
-		}
+	if m.cost > 0 && !f.budget.TryAcquire(m.cost) && !f.reserve(m.cost) {
 		return
-	}
-	if !f.budget.TryAcquire(m.cost) && !f.waitForRoom(m.cost) {
-		m.cost = 0
-		f.abort(errTooSlow)
-		defer f.close()
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -125,14 +123,42 @@ func (f *feed) push(m message) {
 	f.ready.Signal()
 }
 
-func (f *feed) waitForRoom(cost int64) bool {
-	ctx := context.Background()
-	if len(f.reader.feeds) > 1 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, slowTarget)
-		defer cancel()
+// reserve waits for room in the queue. It evicts the feed, and fails, if another one starves meanwhile.
+func (f *feed) reserve(cost int64) bool {
+	for {
+		ctx, cancel := context.WithTimeout(context.Background(), slowTarget)
+		err := f.budget.Acquire(ctx, cost)
+		if cancel(); err == nil {
+			return true
+		} else if f.reader.starves(f) {
+			f.evict()
+			return false
+		}
 	}
-	return f.budget.Acquire(ctx, cost) == nil
+}
+
+// idle reports whether the committer has lanes, and nothing to do for them.
+func (f *feed) idle() bool {
+	if f.closed || f.seated.Load() == 0 || !f.budget.TryAcquire(f.limit) {
+		return false
+	}
+	f.budget.Release(f.limit)
+	return true
+}
+
+// evict has the committer finish what is queued, and then release its lanes to catch up alone.
+func (f *feed) evict() {
+	f.branch.log.Warn("the target is not keeping up with the others, and will catch up alone")
+	p := f.reader.p
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l, s := range f.reader.seatOf {
+		if s.feed == f && !s.gone.Swap(true) {
+			l.state = CatchingUp
+		}
+	}
+	f.evicted.Store(true)
+	f.close()
 }
 
 // pop returns the next message, and whether a later mark is queued already.
@@ -152,10 +178,9 @@ func (f *feed) pop() (m message, laterMark, ok bool) {
 	return m, f.marks > 0, true
 }
 
-// wait returns when every message has been handled.
+// wait returns when all up to the last mark has been handled, or the feed is evicted.
 func (f *feed) wait() {
-	if !f.closed {
-		_ = f.budget.Acquire(context.Background(), f.limit)
+	if !f.closed && f.reserve(f.limit) {
 		f.budget.Release(f.limit)
 	}
 }
@@ -170,7 +195,7 @@ func (f *feed) close() {
 // finish lets the committer end, and returns the lanes that it has not released.
 func (f *feed) finish() []*lane {
 	if f.closed {
-		return nil // it was aborted, and releases its lanes when the target lets it
+		return nil // it was evicted, and releases its lanes when the target lets it
 	}
 	f.close()
 	<-f.done

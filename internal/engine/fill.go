@@ -24,9 +24,18 @@ type fill struct {
 	// digested is set if a load that finds the same rows again is to make no commit.
 	digested bool
 
+	// ctx ends when the run stops or the target hangs, and calls only with the latter.
+	ctx, calls context.Context
+	end        func()
+	// obsolete is what an earlier load staged. It is kept while a checkpoint
+	// names it, since another run may be using it.
+	obsolete []connector.Staged
+
 	mu     sync.Mutex
 	load   connector.Load
 	digest change.Digest
+	// committing is set while one worker commits. The others go on.
+	committing bool
 	// recorded counts the staged chunks that a checkpoint may name.
 	recorded   int
 	recordedAt time.Time
@@ -37,15 +46,15 @@ func (p *Pipeline) newFill(snapshot connector.Snapshot, table connector.Table, l
 	cut := snapshot.Cut()
 	if table.Fault != nil {
 		return nil, table.Fault
-	} else if !cut.IsZero() && table.Capture == connector.ByReload {
-		return nil, errLookAgain
+	} else if !cut.IsZero() && (table.Capture == connector.ByReload || !table.Equal(l.table.Schema)) {
+		return nil, errLookAgain // the log may not be set up for it
 	}
-	schema, err := l.shape(table.Schema)
+	schema, err := p.shape(table.Schema, l.text)
 	if err != nil {
 		return nil, err
 	}
 	f := &fill{
-		p: p, lane: l, snapshot: snapshot, asOf: asOf, digested: table.Capture == connector.ByReload,
+		p: p, lane: l, snapshot: snapshot, asOf: asOf, digested: table.Capture == connector.ByReload || cut.IsZero() && p.cfg.Load != Initial,
 		load: connector.Load{Schema: schema, Cut: cut}, recordedAt: time.Now(),
 	}
 	p.mu.Lock()
@@ -58,15 +67,23 @@ func (p *Pipeline) newFill(snapshot connector.Snapshot, table connector.Table, l
 		f.load = connector.Load{Schema: schema, Cut: earlier.Cut, Todo: slices.Clone(earlier.Todo), Staged: slices.Clone(earlier.Staged), Rows: earlier.Rows}
 		f.recorded = len(earlier.Staged)
 	}
-	l.table, l.seen, l.schema, l.cut = table, time.Now(), schema, f.load.Cut
+	l.view, l.cut = view{table: table, seen: time.Now(), schema: schema}, f.load.Cut
 	l.loaded.Store(f.load.Rows)
 	p.mu.Unlock()
 	if f.resumed {
 		l.branch.log.Info("resuming the load", l.attr(), slog.Int64("rows", f.load.Rows))
 	} else if earlier != nil {
-		f.discard(earlier.Staged)
+		f.obsolete = earlier.Staged
 	}
 	return f, nil
+}
+
+// begin readies the fill for its chunks. end must follow.
+func (f *fill) begin() {
+	ctx, cancel := context.WithCancel(f.p.ctx)
+	f.ctx, f.calls = ctx, f.lane.branch.calls()
+	stop := context.AfterFunc(f.calls, cancel)
+	f.end = func() { stop(); cancel() }
 }
 
 // resumable reports whether rows that change before a later snapshot can be found and read again.
@@ -76,35 +93,42 @@ func (f *fill) resumable() bool { return !f.load.Cut.IsZero() && len(f.load.Sche
 func (f *fill) failed(err error) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.err == nil {
-		f.err = err
+	if f.err == nil && err != nil {
+		f.err = cmp.Or(context.Cause(f.calls), err)
 	}
 	return f.err != nil
 }
 
+// chunkDone takes in a staged chunk, and commits if that is due.
 func (f *fill) chunkDone(chunk connector.Chunk, staged connector.Staged, rows int64, digest change.Digest) error {
 	f.mu.Lock()
-	defer f.mu.Unlock()
 	f.load.Todo = slices.DeleteFunc(f.load.Todo, func(c connector.Chunk) bool { return c == chunk })
 	f.load.Staged, f.load.Rows = append(f.load.Staged, staged), f.load.Rows+rows
 	f.digest.Merge(digest)
-	switch {
-	case f.err != nil:
-	case len(f.load.Todo) == 0:
-		f.err = f.finish()
-	case f.resumable() && time.Since(f.recordedAt) >= max(progressEvery, f.lane.branch.Interval/2):
-		f.err = f.recordProgress()
+	for f.err == nil && !f.committing {
+		load := f.load
+		if len(load.Todo) == 0 {
+			f.mu.Unlock()
+			return f.finish()
+		} else if !f.resumable() || f.recorded == len(load.Staged) || time.Since(f.recordedAt) < max(progressEvery, f.lane.branch.Interval/2) {
+			break
+		}
+		load.Todo, load.Staged = slices.Clone(load.Todo), slices.Clone(load.Staged)
+		f.committing = true
+		f.mu.Unlock()
+		f.failed(f.recordProgress(&load))
+		f.mu.Lock()
+		f.committing, f.recordedAt = false, time.Now()
 	}
+	defer f.mu.Unlock()
 	return f.err
 }
 
-func (f *fill) recordProgress() error {
-	step, load := f.lane.next(), f.load
-	load.Todo, load.Staged = slices.Clone(load.Todo), slices.Clone(load.Staged)
-	step.Next.Load, step.Next.Position = &load, change.Position{}
+func (f *fill) recordProgress(load *connector.Load) error {
+	step := f.lane.next()
+	step.Next.Load, step.Next.Position = load, change.Position{}
 	step.Next.Schema = cmp.Or(step.Next.Schema, load.Schema)
-	f.recordedAt = time.Now()
-	return f.commit(step, func(connector.Txn) error { return nil })
+	return f.commit(step, len(load.Staged), func(connector.Txn) error { return nil })
 }
 
 // finish swaps the staged rows in.
@@ -122,11 +146,11 @@ func (f *fill) finish() error {
 	next := step.Next
 	next.Generation++
 	next.Schema, next.Position, next.AsOf, next.Digest, next.Load, next.Partial = schema, f.snapshot.Cut(), f.asOf, f.digest, nil, false
-	err := f.commit(step, func(txn connector.Txn) error {
-		if err := txn.Replace(f.p.ctx, schema, f.load.Staged); err != nil || !f.resumed {
+	err := f.commit(step, len(f.load.Staged), func(txn connector.Txn) error {
+		if err := txn.Replace(f.ctx, schema, f.load.Staged); err != nil || !f.resumed {
 			return ofTarget(err)
 		}
-		return mend(f.p.ctx, f.p.cfg.Source, f.snapshot, txn, schema, f.load.Cut)
+		return mend(f.ctx, f.p.cfg.Source, f.snapshot, txn, schema, f.load.Cut)
 	})
 	if err == nil {
 		f.p.mu.Lock()
@@ -139,8 +163,9 @@ func (f *fill) finish() error {
 	return err
 }
 
-func (f *fill) commit(step connector.Step, write func(connector.Txn) error) error {
-	txn, err := f.lane.branch.Target.Begin(f.p.lasting)
+// commit moves the lane to a checkpoint that uses the first so many staged chunks.
+func (f *fill) commit(step connector.Step, staged int, write func(connector.Txn) error) error {
+	txn, err := f.lane.branch.Target.Begin(f.calls)
 	if err != nil {
 		return ofTarget(err)
 	}
@@ -148,19 +173,21 @@ func (f *fill) commit(step connector.Step, write func(connector.Txn) error) erro
 	if err := write(txn); err != nil {
 		return err
 	}
-	f.recorded = len(f.load.Staged)
-	if err := txn.Commit(f.p.lasting, []connector.Step{step})[0]; err != nil {
+	f.recorded = staged
+	if err := txn.Commit(f.calls, []connector.Step{step})[0]; err != nil {
 		return ofTarget(err)
 	}
 	f.p.mu.Lock()
-	defer f.p.mu.Unlock()
 	f.lane.committed(step.Next)
+	f.p.mu.Unlock()
+	f.discard(f.obsolete)
+	f.obsolete = nil
 	return nil
 }
 
 // discard is only tidiness: a target clears away what no checkpoint names.
 func (f *fill) discard(staged []connector.Staged) {
-	ctx, cancel := context.WithTimeout(f.p.lasting, stopWait)
+	ctx, cancel := context.WithTimeout(f.calls, stopWait)
 	defer cancel()
 	if len(staged) > 0 {
 		_ = f.lane.branch.Target.Discard(ctx, f.lane.name, staged)
@@ -178,7 +205,7 @@ func (f *fill) abandon() {
 		if i >= 0 && l.schema.Columns[i].Type.Kind != change.String && l.schema.Columns[i].Type.Equal(l.table.Columns[i].Type) {
 			l.branch.log.Warn("keeping a column as text", l.attr(), slog.String("reason", err.Error()))
 			f.p.mu.Lock()
-			l.text = append(slices.Clone(l.text), bad.Column)
+			l.text, l.looks = append(slices.Clone(l.text), bad.Column), setback{}
 			f.p.mu.Unlock()
 			err = errLookAgain
 		}

@@ -46,42 +46,64 @@ func (p *Pipeline) mainReader(lanes []*lane) (r *reader, started bool) {
 	if p.main != nil {
 		return p.main, false
 	}
-	p.startMain(lanes)
+	p.startMain(lanes, change.Position{})
 	return p.main, true
 }
 
-// startMain needs p.mu.
-func (p *Pipeline) startMain(lanes []*lane) {
+// startMain starts the main reader, which has been as far as replay before. It needs p.mu.
+func (p *Pipeline) startMain(lanes []*lane, replay change.Position) {
 	lanes, from := p.startOf(lanes)
-	r, head := p.newReader(p.lasting, from), p.head
+	r, latest := p.newReader(p.lasting, from, p.cfg.Memory), p.latest()
+	var toldAt time.Time
 	r.atBoundary = func(idle bool) error {
-		if idle {
-			p.mu.Lock()
-			p.reached = r.through
-			p.mu.Unlock()
+		if idle || r.atHead() || time.Since(toldAt) > 100*time.Millisecond {
+			p.noteReached(r)
+			toldAt = time.Now()
 		}
-		return r.serve(head)
+		return r.serve()
 	}
-	p.main, p.reached = r, change.Position{}
+	p.main, p.reached, r.head, r.replay = r, change.Position{}, p.head, replay
 	p.readers.Go(func() {
 		defer close(r.done)
 		for _, l := range lanes {
 			r.seat(l)
 		}
-		kept, err := r.run(false)
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.main, p.recognised, kept = nil, change.Position{}, append(kept, r.rewind...)
-		switch {
-		case errors.Is(err, errRewind) && p.ctx.Err() == nil:
-			p.startMain(kept)
-		case p.ctx.Err() != nil:
-		case len(kept) == 0 && change.ClassOf(err) == change.Passing:
-			logFault(p.cfg.Log, slog.LevelWarn, "reading the log failed; trying again", err)
-		default:
-			p.releaseLocked(err, kept...)
+		err := p.recognise(r.ctx, latest)
+		if err == nil {
+			err = p.cfg.Source.Stream(r.ctx, from, false, r)
 		}
+		p.mainEnded(r, err)
 	})
+}
+
+func (p *Pipeline) noteReached(r *reader) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.reached.Before(r.through) && r.atHead() {
+		p.nudge()
+	}
+	if p.reached = r.through; p.unread.old() {
+		p.unread = setback{}
+	}
+}
+
+func (p *Pipeline) mainEnded(r *reader, err error) {
+	kept := append(r.end(), r.rewind...)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.main, p.recognised = nil, change.Position{}
+	switch class := change.ClassOf(err); {
+	case p.ctx.Err() != nil:
+	case errors.Is(err, errRewind):
+		p.startMain(kept, change.Later(r.replay, r.through))
+	case len(kept) > 0:
+		p.releaseLocked(err, kept...)
+	case (class == change.Passing || class == change.Reload) && p.unread.note(p.cfg.Retries):
+		logFault(p.cfg.Log, slog.LevelWarn, "reading the log failed; trying again", err)
+		p.nudge()
+	default:
+		p.fail(err)
+	}
 }
 
 // startOf returns the lanes that the log can still serve, and where a stream for them starts. It needs p.mu.
@@ -119,13 +141,17 @@ func (p *Pipeline) catchUp(main *reader, lanes []*lane) []*lane {
 	if len(lanes) == 0 {
 		return nil
 	}
-	side := p.newReader(p.ctx, from)
+	// There may be several side readers, and the main one has most of the budget.
+	side := p.newReader(p.ctx, from, p.cfg.Memory/4)
 	var resume func()
-	goal, lap := *main.passed.Load(), time.Now()
+	goal, lap := p.lastReached(), time.Now()
 	side.atBoundary = func(idle bool) error {
+		if side.empty() {
+			return errCaughtUp
+		}
 		if resume == nil && !side.through.Before(goal) {
 			if !idle && time.Since(lap) > time.Second {
-				goal, lap = *main.passed.Load(), time.Now()
+				goal, lap = p.lastReached(), time.Now()
 				return nil
 			}
 			side.drain()
@@ -144,7 +170,8 @@ func (p *Pipeline) catchUp(main *reader, lanes []*lane) []*lane {
 	for _, l := range lanes {
 		side.seat(l)
 	}
-	lanes, err := side.run(true)
+	err := p.cfg.Source.Stream(side.ctx, from, true, side)
+	lanes = side.end()
 	if resume != nil {
 		defer resume()
 		if errors.Is(err, errCaughtUp) {
@@ -152,7 +179,7 @@ func (p *Pipeline) catchUp(main *reader, lanes []*lane) []*lane {
 		}
 	}
 	switch {
-	case errors.Is(err, errCaughtUp):
+	case errors.Is(err, errCaughtUp), len(lanes) == 0 && isPassing(err):
 		return lanes
 	case errors.Is(err, connector.ErrNoSideStream):
 		return p.rewind(main, lanes)
@@ -160,6 +187,12 @@ func (p *Pipeline) catchUp(main *reader, lanes []*lane) []*lane {
 		p.release(err, lanes...)
 		return nil
 	}
+}
+
+func (p *Pipeline) lastReached() change.Position {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.reached
 }
 
 // rewind has main start again from the lanes' position. The others skip what they have.

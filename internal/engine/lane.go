@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"errors"
 	"log/slog"
 	"slices"
 	"sync/atomic"
@@ -21,6 +20,13 @@ const (
 	resting                // until the source changes or the user acts
 )
 
+// view is the source's description of a table, as read at seen, and its schema in a copy's types.
+type view struct {
+	table  connector.Table
+	seen   time.Time
+	schema *change.Schema
+}
+
 // lane is one table in one target. Pipeline.mu guards it, though its holder
 // may read the fields that only the holder writes.
 type lane struct {
@@ -30,18 +36,20 @@ type lane struct {
 	state  State
 	setback
 	err error
+	// looks counts the releases that were not failures.
+	looks setback
 
-	// table is the source's description, as read at seen; schema is that in the copy's types.
-	table  connector.Table
-	seen   time.Time
-	schema *change.Schema
-	text   []string
+	view
+	// text names the columns that are kept as text.
+	text []string
 
 	// copy is what the target holds. At version, its rows are right up to position.
 	copy     connector.Copy
 	version  connector.Version
 	position change.Position
 	asOf     time.Time
+	// commits is the highest count seen, from which even a restored table counts on.
+	commits int64
 	// reload says why the table needs a load that starts from nothing.
 	reload string
 	// cut is where the load under way needs the log from.
@@ -54,9 +62,6 @@ type lane struct {
 	changes int64
 }
 
-// errLookAgain releases a lane that has not failed.
-var errLookAgain = errors.New("the table must be inspected again")
-
 func (l *lane) attr() slog.Attr { return slog.String("table", l.name.String()) }
 
 // observe takes in what the target holds. What was known of another version is void.
@@ -65,6 +70,7 @@ func (l *lane) observe(c connector.Copy) {
 	if l.copy = c; c.Checkpoint != nil {
 		checkpoint = *c.Checkpoint
 	}
+	l.commits = max(l.commits, l.version.Commits)
 	if checkpoint.Version != l.version {
 		restored := checkpoint.Commits < l.version.Commits
 		l.version, l.position, l.asOf, l.reload = checkpoint.Version, change.Position{}, time.Time{}, ""
@@ -93,39 +99,51 @@ func (l *lane) next() connector.Step {
 		next = *l.copy.Checkpoint
 	}
 	next.Format, next.Pipeline, next.Text = connector.Format, l.branch.p.cfg.Name, l.text
-	next.Commits, next.Epoch = next.Commits+1, l.branch.epoch
+	next.Commits, next.Epoch = max(next.Commits, l.commits)+1, l.branch.epoch
 	return connector.Step{Expected: l.version, Next: &next}
 }
 
 // committed takes in a checkpoint that is durable.
 func (l *lane) committed(c *connector.Checkpoint) {
 	l.copy.Checkpoint, l.version, l.position, l.asOf = c, c.Version, c.Position, c.AsOf
-	l.reload, l.err, l.setback = "", nil, setback{}
+	l.reload, l.err, l.setback, l.letGo = "", nil, setback{}, false
 }
 
-// shape returns a discovered schema in the types of this copy.
-func (l *lane) shape(s *change.Schema) (*change.Schema, error) {
-	shaped, err := l.branch.p.cfg.Rules.Shape(s)
+// shape returns a discovered schema in the types of a copy that keeps some columns as text.
+func (p *Pipeline) shape(s *change.Schema, text []string) (*change.Schema, error) {
+	shaped, err := p.cfg.Rules.Shape(s)
 	if err != nil {
 		return nil, &change.Fault{Class: change.StopTable, Err: err, Fix: change.FixOf(err)}
 	}
-	if len(l.text) == 0 {
+	if len(text) == 0 {
 		return shaped, nil
 	}
 	out := *shaped
 	out.Columns = slices.Clone(out.Columns)
 	for i, c := range out.Columns {
 		// A type that the user has chosen since stands.
-		if slices.Contains(l.text, c.Name) && c.Type.Equal(s.Columns[i].Type) {
+		if slices.Contains(text, c.Name) && c.Type.Equal(s.Columns[i].Type) {
 			out.Columns[i].Type = change.Type{Kind: change.String}
 		}
 	}
 	return &out, nil
 }
 
+// need returns the position from which the lane needs the log, or zero if that is not known yet.
+func (l *lane) need() change.Position { return change.Later(l.position, l.cut) }
+
 // retains reports whether the lane keeps the source from discarding its log.
 func (l *lane) retains() bool {
+	if l.state == Stopped && (l.reload != "" || l.need().Before(l.branch.p.floor)) {
+		return false // it will start afresh anyway
+	}
 	return l.state != Dropped && !l.letGo && l.table.Capture != connector.ByReload
+}
+
+// partial reports whether the copy follows the log without a load to start from.
+func (l *lane) partial() bool {
+	c := l.copy.Checkpoint
+	return c == nil || c.Partial || c.Position.IsZero()
 }
 
 func (l *lane) entry() connector.Entry {
@@ -134,62 +152,4 @@ func (l *lane) entry() connector.Entry {
 		e.Error, e.Fix = l.err.Error(), change.FixOf(l.err)
 	}
 	return e
-}
-
-// release hands lanes back to the rounds, or stops them, as err's class demands.
-func (p *Pipeline) release(err error, lanes ...*lane) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.releaseLocked(err, lanes...)
-}
-
-func (p *Pipeline) releaseLocked(err error, lanes ...*lane) {
-	defer p.nudge()
-	class, now := change.ClassOf(err), time.Now()
-	if class == change.StopJob || class == change.Usage {
-		p.fail(err)
-	}
-	var retrying []*lane
-	var retryAt time.Time
-	for _, l := range lanes {
-		l.phase, l.retryAt, l.rechecked = released, now, false
-		switch {
-		case errors.Is(err, errLookAgain), p.ctx.Err() != nil && class != change.BadValue && class != change.StopTable:
-			l.state = Recovering
-		case class == change.Reload && l.note(p.cfg.Retries):
-			l.state, l.reload = Pending, err.Error()
-			if l.failures == 1 {
-				l.retryAt = now
-			}
-		case class == change.Passing && l.note(p.cfg.Retries):
-			l.state, l.err = Recovering, err
-			if retrying = append(retrying, l); l.retryAt.After(retryAt) {
-				retryAt = l.retryAt
-			}
-		default:
-			l.phase, l.state, l.err = resting, Stopped, err
-			if class == change.BadValue {
-				// The log would only bring the same value again.
-				l.reload, l.letGo = "it had stopped at a value that did not fit", true
-			}
-			logFault(l.branch.log, slog.LevelError, "table stopped", err, l.attr())
-		}
-	}
-	// Tables that were in step come back in step.
-	for _, l := range retrying {
-		l.retryAt = retryAt
-	}
-	if len(retrying) == 1 {
-		logFault(retrying[0].branch.log, slog.LevelWarn, "failed; trying again", err, retrying[0].attr())
-	} else if len(retrying) > 1 {
-		logFault(p.cfg.Log, slog.LevelWarn, "failed; trying again", err, slog.Int("tables", len(retrying)))
-	}
-}
-
-// ofTarget confines a target's fault to the lanes that meet it, so that other targets go on.
-func ofTarget(err error) error {
-	if class := change.ClassOf(err); class == change.StopJob || class == change.Usage {
-		return &change.Fault{Class: change.StopTable, Err: err, Fix: change.FixOf(err)}
-	}
-	return err
 }

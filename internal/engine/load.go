@@ -32,7 +32,7 @@ func (p *Pipeline) load(lanes []*lane, cut bool) {
 		}
 		byName[l.name] = append(byName[l.name], l)
 	}
-	snapshot, err := p.cfg.Source.Snapshot(p.ctx, names, cut)
+	snapshot, err := p.openSnapshot(names, cut)
 	if err != nil {
 		p.release(err, lanes...)
 		return
@@ -46,6 +46,9 @@ func (p *Pipeline) load(lanes []*lane, cut bool) {
 	tables := slices.SortedStableFunc(slices.Values(snapshot.Tables()), func(a, b connector.Table) int { return cmp.Compare(b.Rows, a.Rows) })
 	for _, table := range tables {
 		for _, group := range p.planTable(snapshot, table, byName[table.Name], started) {
+			for _, f := range group {
+				f.begin()
+			}
 			fills = append(fills, group...)
 			for _, chunk := range slices.Clone(group[0].load.Todo) {
 				p.workers <- struct{}{}
@@ -65,7 +68,7 @@ func (p *Pipeline) load(lanes []*lane, cut bool) {
 	}
 	var loaded []*lane
 	for _, f := range fills {
-		if f.err != nil {
+		if f.end(); f.err != nil {
 			f.abandon()
 		} else if loaded = append(loaded, f.lane); !cut {
 			p.rest(f.lane, time.Since(started))
@@ -74,6 +77,17 @@ func (p *Pipeline) load(lanes []*lane, cut bool) {
 	if cut && len(loaded) > 0 {
 		p.follow(loaded)
 	}
+}
+
+func (p *Pipeline) openSnapshot(names []change.Name, cut bool) (connector.Snapshot, error) {
+	if !cut {
+		return p.cfg.Source.Snapshot(p.ctx, names, false)
+	}
+	// An earlier cut could take a copy back in time, and the log after it may be acknowledged.
+	p.mu.Lock()
+	latest := p.latest()
+	p.mu.Unlock()
+	return p.snapshotCovering(p.ctx, names, latest)
 }
 
 // rest leaves a lane that does not stream alone until its next reload.
@@ -116,7 +130,7 @@ var errNoneLeft = errors.New("every copy of the table has failed")
 
 // copyChunk stages a chunk in each target of the group that has not failed.
 func (p *Pipeline) copyChunk(snapshot connector.Snapshot, chunk connector.Chunk, group []*fill) {
-	ctx, schema := p.ctx, group[0].load.Schema
+	schema := group[0].load.Schema
 	stagers := make([]connector.Stager, len(group))
 	each := func(do func(i int, f *fill) error) error {
 		live := errNoneLeft
@@ -129,19 +143,19 @@ func (p *Pipeline) copyChunk(snapshot connector.Snapshot, chunk connector.Chunk,
 		return live
 	}
 	err := each(func(i int, f *fill) (err error) {
-		stagers[i], err = f.lane.branch.Target.Stage(ctx, schema)
+		stagers[i], err = f.lane.branch.Target.Stage(f.ctx, schema)
 		return ofTarget(err)
 	})
 	var rows int64
 	var digest change.Digest
 	if err == nil {
-		err = snapshot.Copy(ctx, schema, chunk, func(b *change.Batch) error {
+		err = snapshot.Copy(p.ctx, schema, chunk, func(b *change.Batch) error {
 			if rows += int64(b.Len()); group[0].digested {
 				digest.Add(b)
 			}
 			return each(func(i int, f *fill) error {
 				f.lane.loaded.Add(int64(b.Len()))
-				return ofTarget(stagers[i].Write(ctx, b))
+				return ofTarget(stagers[i].Write(f.ctx, b))
 			})
 		})
 	}
@@ -149,7 +163,7 @@ func (p *Pipeline) copyChunk(snapshot connector.Snapshot, chunk connector.Chunk,
 		if err != nil {
 			return err
 		}
-		staged, err := stagers[i].Finish(ctx)
+		staged, err := stagers[i].Finish(f.ctx)
 		if err != nil {
 			return ofTarget(err)
 		}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -42,19 +41,22 @@ type Pipeline struct {
 	fail         context.CancelCauseFunc
 	jobs         sync.WaitGroup
 	readers      sync.WaitGroup
-	activeJobs   atomic.Int32
 
 	// These belong to the goroutine that runs the rounds.
-	retained []connector.Table
-	setback  setback
+	retained       map[change.Name]*change.Schema
+	unacknowledged change.Position
+	setback        setback
 
 	// mu guards the fields below, and those of lanes and branches.
 	mu   sync.Mutex
 	main *reader
-	// floor is the earliest position that the source is sure to have, and reached the main reader's.
+	// unread counts the failures of a main reader that had no lane to count them.
+	unread setback
+	// floor is the earliest position that the source is sure to have, and reached a recent one of the main reader.
 	floor, reached change.Position
 	// head is where a run with Once ends.
-	head       change.Position
+	head change.Position
+	// recognised is the position that the source last answered for.
 	recognised change.Position
 	backlog    connector.Backlog
 }
@@ -80,14 +82,17 @@ func (p *Pipeline) Run(ctx context.Context) error {
 	p.lasting, abort = context.WithCancel(context.WithoutCancel(ctx))
 	defer abort()
 	p.ctx, p.fail = context.WithCancelCause(ctx)
+	for _, b := range p.branches {
+		b.online, b.hangUp = context.WithCancelCause(p.lasting)
+	}
 
-	for p.ctx.Err() == nil && !p.finished() {
+	for p.ctx.Err() == nil && (p.setback.failures > 0 || !p.finished()) {
 		started := time.Now()
 		wait := p.retryOrStop(p.round(p.ctx))
 		if wait == 0 {
 			wait = min(p.nextDue(), max(pollEvery, min(pollShare*time.Since(started), time.Minute)))
 		}
-		p.sleep(wait)
+		p.awaitRound(wait)
 	}
 	err := context.Cause(p.ctx)
 	if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) {
@@ -116,7 +121,7 @@ func (p *Pipeline) retryOrStop(err error) time.Duration {
 	return 0
 }
 
-func (p *Pipeline) sleep(d time.Duration) {
+func (p *Pipeline) awaitRound(d time.Duration) {
 	timer := time.NewTimer(d)
 	defer timer.Stop()
 	wake := p.wake
@@ -138,20 +143,14 @@ func (p *Pipeline) nudge() {
 	}
 }
 
-// spawn runs a job that ends with p.ctx.
-func (p *Pipeline) spawn(job func()) {
-	p.activeJobs.Add(1)
-	p.jobs.Go(func() {
-		defer p.activeJobs.Add(-1)
-		job()
-	})
-}
-
 // nextDue returns the time until a lane or a target is to be tried.
 func (p *Pipeline) nextDue() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	next := time.Hour
+	if p.logIsUnread() && p.unread.retryAt.After(time.Now()) {
+		next = time.Until(p.unread.retryAt)
+	}
 	for _, b := range p.branches {
 		if b.dead != nil || b.busy {
 			continue
@@ -196,6 +195,9 @@ func (p *Pipeline) finished() bool {
 	if live > 0 || !p.cfg.Once && stopped == 0 && len(dead) == 0 {
 		return false
 	}
+	if p.cfg.Once && len(dead) == 0 && !p.logIsNeeded() && p.reached.Before(p.head) {
+		return false // or no run would ever free the log
+	}
 	if len(dead) > 0 {
 		p.fail(errors.Join(dead...))
 	} else if !p.cfg.Once {
@@ -223,38 +225,22 @@ func (p *Pipeline) stop() error {
 			<-main.done
 		}
 	}
-	var err error
-	for _, b := range p.branches {
-		err = errors.Join(err, b.close(p.lasting))
+	var closing sync.WaitGroup
+	errs := make([]error, len(p.branches))
+	for i, b := range p.branches {
+		closing.Go(func() { errs[i] = b.close(p.lasting) })
 	}
+	closing.Wait()
 	if ackErr := p.acknowledge(p.lasting); ackErr != nil {
 		logFault(p.cfg.Log, slog.LevelWarn, "the source keeps its log until the next run", ackErr)
 	}
 	endStream()
 	p.readers.Wait()
+	for _, b := range p.branches {
+		b.park() // a slow target may have released its lanes only now
+	}
 	ctx, cancel := context.WithTimeout(p.lasting, stopWait)
 	defer cancel()
 	_ = p.measureBacklog(ctx) // the last measure stands
-	return err
-}
-
-// setback counts failures in a row.
-type setback struct {
-	failures int
-	retryAt  time.Time
-}
-
-// note counts a failure, and reports whether another try is allowed.
-func (s *setback) note(retries int) bool {
-	s.retryAt = time.Now().Add(min(250*time.Millisecond<<min(s.failures, 7), 30*time.Second))
-	s.failures++
-	return retries == Forever || s.failures <= retries
-}
-
-func logFault(log *slog.Logger, level slog.Level, msg string, err error, attrs ...slog.Attr) {
-	attrs = append(attrs, slog.String("error", err.Error()))
-	if fix := change.FixOf(err); fix != "" {
-		attrs = append(attrs, slog.String("fix", fix))
-	}
-	log.LogAttrs(context.Background(), level, msg, attrs...)
+	return errors.Join(errs...)
 }

@@ -25,8 +25,13 @@ type reader struct {
 	// atBoundary, if set, is called between transactions, and may end the stream.
 	atBoundary func(idle bool) error
 
+	// memory is the bytes that its batches and feeds may take.
+	memory int64
+
+	// seats is by table ID. A lane's last seat, in seatOf, may be gone.
 	seats   map[string][]*seat
-	feeds   map[*branch]*feed
+	seatOf  map[*lane]*seat
+	feeds   []*feed
 	batches []*change.Batch
 	// buffered is the size of the seats' batches.
 	buffered int
@@ -34,44 +39,80 @@ type reader struct {
 	// at is the open transaction. Everything up to through has been read, and the source had that at asOf.
 	at, through change.Position
 	asOf        time.Time
-	// passed is a recent through, for other goroutines.
-	passed atomic.Pointer[change.Position]
+	// Up to replay the reader goes over old ground for lanes that have no other way
+	// to catch up, and so waits for every target.
+	replay change.Position
+	// head is where the main reader of a run with Once stops.
+	head change.Position
 	// rewind holds lanes for which the stream is to start again, further back.
 	rewind []*lane
 }
 
-// seat is a lane's place in a reader.
+// seat is a lane's place in a reader. The committer may release the lane at
+// any time, so the reader works from what is copied here.
 type seat struct {
 	lane *lane
 	feed *feed
 	// from is how far the lane was when it was seated.
 	from   change.Position
 	schema *change.Schema
-	batch  *change.Batch
-	size   int
+	seen   time.Time
+	text   []string
+
+	batch *change.Batch
+	size  int
+	// filling is set while the feed lists the seat, and busy if its last batch was large.
+	filling, busy bool
 	// gone is set, by either side, once the seat wants no more changes.
 	gone atomic.Bool
 }
 
+// batchPool holds large batches. If quiet tables took them too, each would tie one up.
 var batchPool = sync.Pool{New: func() any { return new(change.Batch) }}
 
-func (p *Pipeline) newReader(ctx context.Context, from change.Position) *reader {
-	r := &reader{p: p, through: from, done: make(chan struct{}), pauses: make(chan chan struct{}), seats: map[string][]*seat{}, feeds: map[*branch]*feed{}}
+func isLarge(b *change.Batch) bool { return b.Size() >= connector.BatchBytes/8 }
+
+func (p *Pipeline) newReader(ctx context.Context, from change.Position, memory int64) *reader {
+	r := &reader{
+		p: p, through: from, memory: memory, done: make(chan struct{}), pauses: make(chan chan struct{}),
+		seats: map[string][]*seat{}, seatOf: map[*lane]*seat{},
+	}
 	r.ctx, r.cancel = context.WithCancel(ctx)
-	r.passed.Store(&from)
 	return r
 }
 
 // seat adds a lane that is not behind the reader.
 func (r *reader) seat(l *lane) {
-	f := r.feeds[l.branch]
-	if f == nil || f.closed {
-		f = newFeed(r, l.branch)
-		r.feeds[l.branch] = f
+	r.feeds = slices.DeleteFunc(r.feeds, func(f *feed) bool { return f.closed })
+	i := slices.IndexFunc(r.feeds, func(f *feed) bool { return f.branch == l.branch })
+	if i < 0 {
+		i, r.feeds = len(r.feeds), append(r.feeds, newFeed(r, l.branch))
 	}
-	s := &seat{lane: l, feed: f, from: l.position, schema: l.schema}
-	r.seats[s.schema.ID] = append(r.seats[s.schema.ID], s)
-	f.push(message{kind: join, seat: s, schema: s.schema})
+	if !r.head.IsZero() && r.head.Before(l.position) {
+		// The run ends with all its tables at one point in time.
+		r.p.mu.Lock()
+		r.head, r.p.head = l.position, change.Later(r.p.head, l.position)
+		r.p.mu.Unlock()
+	}
+	s := &seat{lane: l, feed: r.feeds[i], from: l.position, schema: l.schema, seen: l.seen, text: l.text}
+	r.seats[s.schema.ID], r.seatOf[l] = append(present(r.seats[s.schema.ID]), s), s
+	s.feed.seated.Add(1)
+	s.feed.push(message{kind: join, seat: s})
+}
+
+// present returns a copy of seats without those that are gone.
+func present(seats []*seat) []*seat {
+	return slices.DeleteFunc(slices.Clone(seats), func(s *seat) bool { return s.gone.Load() })
+}
+
+// empty reports whether every lane has left.
+func (r *reader) empty() bool {
+	return !slices.ContainsFunc(r.feeds, func(f *feed) bool { return !f.closed && f.seated.Load() > 0 })
+}
+
+// starves reports whether waiting for a feed leaves another with nothing to do.
+func (r *reader) starves(f *feed) bool {
+	return !r.through.Before(r.replay) && slices.ContainsFunc(r.feeds, func(o *feed) bool { return o != f && o.idle() })
 }
 
 // unseat has the committer drop what it holds of a lane, and release it.
@@ -80,27 +121,13 @@ func (r *reader) unseat(s *seat, err error) {
 	s.feed.push(message{kind: leave, seat: s, err: err})
 }
 
-func (r *reader) allSeats() iter.Seq[*seat] {
-	return func(yield func(*seat) bool) {
-		for _, seats := range r.seats {
-			for _, s := range seats {
-				if !s.gone.Load() && !yield(s) {
-					return
-				}
-			}
-		}
-	}
-}
-
-// run streams until that fails or is ended, and returns the lanes that are still seated.
-func (r *reader) run(side bool) ([]*lane, error) {
-	err := r.p.cfg.Source.Stream(r.ctx, r.through, side, r)
+// end stops the committers, and returns the lanes that are still seated.
+func (r *reader) end() (lanes []*lane) {
 	r.cancel()
-	var lanes []*lane
 	for _, f := range r.feeds {
 		lanes = append(lanes, f.finish()...)
 	}
-	return lanes, err
+	return lanes
 }
 
 // pause waits for the end of a transaction, and holds the reader there until resume is called.
@@ -133,14 +160,14 @@ func (r *reader) wanting(table string) iter.Seq[*seat] {
 			}
 		}
 		if gone {
-			r.seats[table] = slices.DeleteFunc(slices.Clone(seats), func(s *seat) bool { return s.gone.Load() })
+			r.seats[table] = present(seats)
 		}
 	}
 }
 
 // Batches implements connector.Sink.
 func (r *reader) Batches(table string) ([]*change.Batch, error) {
-	if r.buffered > int(r.p.cfg.Memory)/4 {
+	if int64(r.buffered) > r.memory/4 {
 		for _, f := range r.feeds {
 			r.sendAll(f)
 		}
@@ -154,13 +181,24 @@ func (r *reader) Batches(table string) ([]*change.Batch, error) {
 			}
 		}
 		if s.batch == nil {
-			s.batch = batchPool.Get().(*change.Batch)
-			s.batch.Reshape(s.schema)
-			s.feed.open(s)
+			s.open()
 		}
 		r.batches = append(r.batches, s.batch)
 	}
 	return r.batches, nil
+}
+
+// open starts a batch.
+func (s *seat) open() {
+	if s.busy {
+		s.batch = batchPool.Get().(*change.Batch)
+		s.batch.Reshape(s.schema)
+	} else {
+		s.batch = change.NewBatch(s.schema)
+	}
+	if s.feed.touch(); !s.filling {
+		s.filling, s.feed.filling = true, append(s.feed.filling, s)
+	}
 }
 
 // send passes a seat's batch on.
@@ -168,15 +206,17 @@ func (r *reader) send(s *seat) {
 	b := s.batch
 	r.buffered, s.size, s.batch = r.buffered-s.size, 0, nil
 	if b != nil && b.Len() > 0 && !s.gone.Load() {
-		s.feed.push(message{kind: rows, seat: s, batch: b})
+		s.busy = isLarge(b)
+		s.feed.push(message{kind: rows, seat: s, batch: b, position: r.at})
 	}
 }
 
 func (r *reader) sendAll(f *feed) {
-	for s := range f.filling {
+	for _, s := range f.filling {
 		r.send(s)
+		s.filling = false
 	}
-	clear(f.filling)
+	f.filling = f.filling[:0]
 }
 
 // Truncate implements connector.Sink.
@@ -209,16 +249,11 @@ func (r *reader) Idle(through change.Position) error {
 
 func (r *reader) boundary(through change.Position, idle bool) error {
 	r.through = change.Later(r.through, through)
-	now, marked := time.Now(), idle
+	now := time.Now()
 	for _, f := range r.feeds {
 		if f.due(now, idle) {
 			r.mark(f)
-			marked = true
 		}
-	}
-	if marked {
-		passed := r.through
-		r.passed.Store(&passed)
 	}
 	return r.atBoundary(idle)
 }
@@ -239,14 +274,16 @@ func (r *reader) drain() {
 	}
 }
 
+func (r *reader) atHead() bool { return !r.head.IsZero() && !r.through.Before(r.head) }
+
 var errRewind = errors.New("the stream is to start again")
 
 // serve is the main reader's atBoundary. It gives way to whoever wants to pause
 // it, and in a run with Once it reads nothing past the head.
-func (r *reader) serve(head change.Position) error {
+func (r *reader) serve() error {
 	for {
 		var resumed chan struct{}
-		if !head.IsZero() && !r.through.Before(head) {
+		if r.atHead() {
 			for _, f := range r.feeds {
 				r.mark(f)
 			}

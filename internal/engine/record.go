@@ -17,6 +17,11 @@ const heartbeat = 30 * time.Second
 var errSuperseded = change.Faultf(change.StopJob, "a later run of this pipeline has taken over, or it was removed").
 	WithFix("none, if that was meant; one run of a pipeline writes at a time")
 
+// refusal is an error of a claim that is not the target's, and so concerns the whole run.
+type refusal struct{ error }
+
+func (r refusal) Unwrap() error { return r.error }
+
 // claim takes the next epoch, which fences every earlier run. A run that is
 // about to be refused claims nothing, and so leaves a healthy one alone.
 func (b *branch) claim(ctx context.Context, c *catalog) error {
@@ -28,7 +33,7 @@ func (b *branch) claim(ctx context.Context, c *catalog) error {
 			stored = *r
 		}
 		if err := b.admit(ctx, &stored); err != nil {
-			return err
+			return refusal{err}
 		}
 		b.p.mu.Lock()
 		b.restore(&stored, c)
@@ -78,15 +83,13 @@ func (b *branch) restore(stored *connector.Record, c *catalog) {
 		if !b.p.cfg.Rules.Selects(e.Name) {
 			continue
 		}
-		l := &lane{branch: b, name: e.Name, state: Pending, table: c.tables[e.Name], version: e.Version, position: e.Position, asOf: e.AsOf, reload: e.Reload}
+		l := &lane{branch: b, name: e.Name, state: Pending, view: view{table: c.tables[e.Name]}, version: e.Version, position: e.Position, asOf: e.AsOf, reload: e.Reload}
 		if State(e.State) == Dropped {
 			l.phase, l.state = resting, Dropped
 		}
 		b.lanes[e.Name] = l
 	}
-	if stored.Serial == 0 {
-		b.track(c, "")
-	}
+	b.track(c)
 }
 
 // draft returns the next record. Its position is the earliest that any lane needs.
@@ -95,7 +98,7 @@ func (b *branch) draft() connector.Record {
 	position, retained := b.p.reached, false
 	for _, l := range b.sortedLanes() {
 		r.Tables = append(r.Tables, l.entry())
-		if need := change.Later(l.position, l.cut); l.retains() && (!retained || need.Before(position)) {
+		if need := l.need(); l.retains() && (!retained || need.Before(position)) {
 			position, retained = need, true
 		}
 	}
@@ -145,59 +148,4 @@ func (b *branch) storedSerial(ctx context.Context) (int64, error) {
 		return 0, errSuperseded
 	}
 	return stored.Serial, nil
-}
-
-// acknowledge tells the source what is durable in every target.
-func (p *Pipeline) acknowledge(ctx context.Context) error {
-	p.mu.Lock()
-	var durable change.Position
-	for _, b := range p.branches {
-		if !b.letGo {
-			durable = change.Earlier(durable, change.Later(b.record.Position, p.floor))
-		}
-	}
-	// Until Retain has set the floor, the source has not been checked.
-	advance := !p.floor.IsZero() && p.floor.Before(durable)
-	if advance {
-		p.floor = durable
-	}
-	p.mu.Unlock()
-	if !advance {
-		return nil
-	}
-	return p.cfg.Source.Acknowledge(ctx, durable)
-}
-
-// measureBacklog also makes what cannot advance let go of a log that has outgrown its budget.
-func (p *Pipeline) measureBacklog(ctx context.Context) error {
-	p.mu.Lock()
-	position := change.Later(p.floor, p.reached)
-	p.mu.Unlock()
-	backlog, err := p.cfg.Source.Backlog(ctx, position)
-	if err != nil {
-		return err
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.backlog = backlog; backlog.Bytes <= p.cfg.HoldLog || p.main == nil {
-		return nil
-	}
-	const msg = "the retained log has outgrown hold_log; letting go of it, which will cost a reload"
-	down := func(b *branch) bool { return b.dead != nil || b.setback.failures > 0 || b.busy }
-	for _, b := range p.branches {
-		if down(b) {
-			if !b.letGo && !p.floor.Before(b.record.Position) && slices.ContainsFunc(p.branches, func(o *branch) bool { return !down(o) }) {
-				b.letGo = true
-				b.log.Warn(msg)
-			}
-			continue
-		}
-		for _, l := range b.lanes {
-			if l.state == Stopped && l.retains() && !p.floor.Before(change.Later(l.position, l.cut)) {
-				l.letGo = true
-				b.log.Warn(msg, l.attr())
-			}
-		}
-	}
-	return nil
 }

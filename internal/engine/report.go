@@ -90,15 +90,10 @@ func (b *branch) survey(ctx context.Context, c *catalog) error {
 			}
 		}
 	}
-	for name, table := range c.tables {
-		if b.lanes[name] == nil {
-			b.lanes[name] = &lane{branch: b, name: name, state: Pending, table: table}
-		}
-	}
 	lanes := b.sortedLanes()
 	copies, errs := b.inspectAll(ctx, lanes)
 	for i, l := range lanes {
-		if change.ClassOf(errs[i]) == change.Passing && errs[i] != nil {
+		if isPassing(errs[i]) {
 			return errs[i]
 		} else if errs[i] != nil {
 			l.state, l.err = Stopped, errs[i]

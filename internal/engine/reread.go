@@ -9,6 +9,22 @@ import (
 	"github.com/tailrace/tailrace/internal/connector"
 )
 
+var errNotVisible = errors.New("the source's log has transactions that its tables do not show yet")
+
+// snapshotCovering opens a snapshot that shows all that the log has up to a
+// position. A commit can be in the log before a query sees it.
+func (p *Pipeline) snapshotCovering(ctx context.Context, names []change.Name, position change.Position) (connector.Snapshot, error) {
+	for tries := 0; ; tries++ {
+		snapshot, err := p.cfg.Source.Snapshot(ctx, names, true)
+		if err != nil || !snapshot.Cut().Before(position) {
+			return snapshot, err
+		}
+		if _ = snapshot.Close(); tries == 4 || !sleep(ctx, backoff(tries)) {
+			return nil, errNotVisible
+		}
+	}
+}
+
 // reread makes the rows with the keys of deletes equal to those in the snapshot.
 func reread(ctx context.Context, snapshot connector.Snapshot, txn connector.Txn, deletes *change.Batch) error {
 	write := func(b *change.Batch) error { return ofTarget(txn.Write(ctx, b)) }
@@ -98,8 +114,8 @@ func (m *mender) Idle(through change.Position) error {
 
 // writePartial applies changes to a copy that may lack the old rows. A row with
 // Unchanged cells is read from the source as it is now; the changes that follow
-// it in the log leave the same result.
-func writePartial(ctx context.Context, source connector.Source, txn connector.Txn, b *change.Batch) error {
+// it in the log leave the same result. The batch's last transaction is at.
+func (p *Pipeline) writePartial(ctx context.Context, txn connector.Txn, b *change.Batch, at change.Position) error {
 	whole, keys := change.NewBatch(b.Schema), change.NewBatch(b.Schema)
 	for row := range b.Len() {
 		switch {
@@ -115,10 +131,13 @@ func writePartial(ctx context.Context, source connector.Source, txn connector.Tx
 	if err := txn.Write(ctx, whole); err != nil || keys.Len() == 0 {
 		return ofTarget(err)
 	}
-	snapshot, err := source.Snapshot(ctx, []change.Name{b.Schema.Name}, false)
+	snapshot, err := p.snapshotCovering(ctx, []change.Name{b.Schema.Name}, at)
 	if err != nil {
 		return err
 	}
 	defer snapshot.Close()
+	if now := snapshot.Tables(); len(now) == 0 || now[0].ID != b.Schema.ID {
+		return errLookAgain
+	}
 	return reread(ctx, snapshot, txn, keys)
 }
