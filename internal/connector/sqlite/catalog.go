@@ -76,6 +76,8 @@ type table struct {
 	// aliased is set if the primary key is the rowid.
 	aliased, withoutRowid bool
 	unique                []index
+	// loops is set if a change to the table can cascade back to it.
+	loops bool
 	// triggers are the application's own.
 	triggers []object
 }
@@ -187,6 +189,16 @@ func (cat *catalog) describe(ctx context.Context, t *table) error {
 			t.triggers = append(t.triggers, o)
 		}
 	}
+	err = cat.Query(ctx, `WITH RECURSIVE parent(name, reached) AS (SELECT ?1, 0 UNION
+		SELECT k."table", 1 FROM parent, pragma_foreign_key_list(parent.name) k
+		WHERE k.on_delete NOT IN ('NO ACTION', 'RESTRICT') OR k.on_update NOT IN ('NO ACTION', 'RESTRICT'))
+		SELECT 1 FROM parent WHERE reached AND name = ?1 COLLATE NOCASE`, name, func([]relational.Value) error {
+		t.loops = true
+		return nil
+	})
+	if err != nil {
+		return err
+	}
 	err = cat.Query(ctx, "SELECT l.name, l.origin = 'pk', x.seqno, x.cid, x.coll FROM pragma_index_list(?) l, pragma_index_xinfo(l.name) x"+
 		" WHERE l.`unique` AND x.key ORDER BY 1, 3", name, func(row []relational.Value) error {
 		if name := string(row[0].Bytes); row[2].Int == 0 {
@@ -222,7 +234,7 @@ func (cat *catalog) keyLooksSound(ctx context.Context, t *table) (bool, error) {
 }
 
 // chooseCapture turns to reloads where triggers could miss a change. The key is settled by now.
-func (cat *catalog) chooseCapture(ctx context.Context, t *table) error {
+func (t *table) chooseCapture() {
 	const addKey = "give the table a primary key whose columns are NOT NULL and have a type"
 	switch {
 	case len(t.Columns) > maxColumns:
@@ -234,15 +246,9 @@ func (cat *catalog) chooseCapture(ctx context.Context, t *table) error {
 		t.reloadBecause("it has no key, and its columns hide its rowid", addKey)
 	case slices.ContainsFunc(t.triggers, func(o object) bool { return writesEarly(o.sql) }):
 		t.reloadBecause("it has no key, and a BEFORE trigger that writes", addKey)
-	default:
-		name := literal(t.Name.Table)
-		loops, err := cat.number(ctx, "SELECT count(*) FROM pragma_foreign_key_list("+name+") WHERE `table` = "+name+" COLLATE NOCASE")
-		if loops > 0 {
-			t.reloadBecause("it has no key, and a foreign key to itself", addKey)
-		}
-		return err
+	case t.loops:
+		t.reloadBecause("it has no key, and foreign keys that cascade back to it", addKey)
 	}
-	return nil
 }
 
 // estimate counts rows by the span of their rowids, unless the file is too small for that many.

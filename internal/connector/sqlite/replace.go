@@ -22,7 +22,7 @@ type conflict struct {
 
 func (s script) conflicts() []conflict {
 	var conflicts []conflict
-	if s.rowid != "" && !s.aliased {
+	if s.rowid != "" && (!s.aliased || s.loops) {
 		tag := fmt.Sprintf("'%d'", s.capture)
 		if len(s.Key) > 0 {
 			tag += " || ':' || NEW." + s.rowid
@@ -30,8 +30,8 @@ func (s script) conflicts() []conflict {
 		conflicts = append(conflicts, conflict{match: rowidColumn + " = NEW." + s.rowid, tag: tag})
 	}
 	for i, x := range s.unique {
-		// A row that is replaced under its own key needs no entry of its own.
-		if len(s.Key) == 0 || x.sql != "" || !slices.Equal(x.terms, s.primary) || !byBytes(x.terms) {
+		// A row that is replaced under its own key needs no entry, unless a cascade can end the update midway.
+		if len(s.Key) == 0 || s.loops || x.sql != "" || !slices.Equal(x.terms, s.primary) || !byBytes(x.terms) {
 			conflicts = append(conflicts, s.conflictOn(x, i))
 		}
 	}
@@ -140,9 +140,12 @@ func (s script) tagged(conflicts []conflict) string {
 // watch returns the trigger that holds the rows in the way of NEW.
 func (s script) watch(conflicts []conflict, event string) string {
 	var when, body []string
-	identity, who, rowid := s.Identity(), s.who(s.locator("")), "NULL"
+	identity, who, rowid, cause := s.Identity(), s.who(s.locator("")), "NULL", "NULL"
 	if s.byRowid() {
 		rowid = rowidColumn
+	}
+	if event == "UPDATE" {
+		cause = s.who(s.locator("OLD"))
 	}
 	if len(s.Key) == 0 {
 		// VACUUM may have given what is still held another rowid.
@@ -161,14 +164,21 @@ func (s script) watch(conflicts []conflict, event string) string {
 		columns := slices.Compact(slices.Sorted(slices.Values(slices.Concat(identity, c.columns))))
 		from := s.rows(columns) + " WHERE " + match
 		when = append(when, "EXISTS (SELECT 1 FROM "+from+")")
-		body = append(body, fmt.Sprintf("INSERT INTO %[1]s(tag, who, place, %[2]s) SELECT %[3]s, %[4]s, %[5]s, %[6]s FROM %[7]s"+
-			" AND %[4]s NOT IN (SELECT h.who FROM %[1]s AS h WHERE h.tag = %[3]s)", quote(s.held), list(slots(identity)), c.tag, who, rowid, list(values), from))
+		body = append(body, fmt.Sprintf("INSERT INTO %[1]s(tag, who, place, cause, %[2]s) SELECT %[3]s, %[4]s, %[5]s, %[6]s, %[7]s FROM %[8]s"+
+			" AND %[4]s NOT IN (SELECT h.who FROM %[1]s AS h WHERE h.tag = %[3]s AND +h.cause IS %[6]s)",
+			quote(s.held), list(slots(identity)), c.tag, who, rowid, cause, list(values), from))
 	}
 	return s.trigger("watch_"+event, "BEFORE "+event, strings.Join(when, " OR "), body...)
 }
 
-// sweep returns the trigger that logs the held rows that are gone.
-func (s script) sweep(conflicts []conflict, event string) string {
+// caused selects the rows that were held for an update of OLD. Deleting one of
+// them can cascade to OLD itself, and the update then never finishes.
+func (s script) caused() string {
+	return quote(s.held) + " AS h WHERE h.cause = " + s.who(s.locator("OLD"))
+}
+
+// sweep returns the trigger that logs those of some held rows that are gone.
+func (s script) sweep(held, event string) string {
 	locator := []string{"h.place"}
 	if !s.byRowid() {
 		locator = nil
@@ -180,8 +190,8 @@ func (s script) sweep(conflicts []conflict, event string) string {
 	if len(s.Key) == 0 {
 		survives += " AND NOT (" + s.same(s.locator(""), s.locator("NEW")) + ")"
 	}
-	gone := "FROM " + s.tagged(conflicts) + " AND NOT " + s.existsWhere(survives)
-	return s.trigger("sweep_"+event, "AFTER "+event, "EXISTS (SELECT 1 FROM "+s.tagged(conflicts)+")",
+	gone := "FROM " + held + " AND NOT " + s.existsWhere(survives)
+	return s.trigger("sweep_"+event, "AFTER "+event, "EXISTS (SELECT 1 FROM "+held+")",
 		s.logFrom("'D'", s.Identity(), slots(s.Identity()), gone+" GROUP BY h.who"),
 		"DELETE FROM "+quote(s.held)+" WHERE who IN (SELECT h.who "+gone+")")
 }

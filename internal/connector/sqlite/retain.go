@@ -104,6 +104,7 @@ func (v *view) startLog(ctx context.Context, width int) error {
 	err := v.exec(ctx, tables[s.log], tables[s.held],
 		fmt.Sprintf("CREATE INDEX %s ON %s(tag)", quote(s.held+"_tag"), quote(s.held)),
 		fmt.Sprintf("CREATE INDEX %s ON %s(who)", quote(s.held+"_who"), quote(s.held)),
+		fmt.Sprintf("CREATE INDEX %s ON %s(cause)", quote(s.held+"_cause"), quote(s.held)),
 		fmt.Sprintf("CREATE TABLE %s(id INTEGER PRIMARY KEY, json, retired)", quote(s.state)))
 	if err == nil {
 		st.Mark, err = v.number(ctx, "INSERT INTO "+quote(s.log)+"(seq, mark, at) VALUES (1, random(), julianday('now')) RETURNING mark")
@@ -122,7 +123,7 @@ func (n names) valueTables(width int) map[string]string {
 	values := list(slots(firstColumns(width)))
 	return map[string]string{
 		n.log:  fmt.Sprintf("CREATE TABLE %s(%s, %s)", quote(n.log), logColumns, values),
-		n.held: fmt.Sprintf("CREATE TABLE %s(tag, who, place, %s)", quote(n.held), values),
+		n.held: fmt.Sprintf("CREATE TABLE %s(tag, who, place, cause, %s)", quote(n.held), values),
 	}
 }
 

@@ -159,9 +159,10 @@ func (v *view) discover(ctx context.Context, want func(change.Name) bool) ([]*ta
 		if t.Fault != nil || t.Capture == connector.ByReload {
 			continue
 		}
-		if err := errors.Join(v.settleKey(ctx, t), v.chooseCapture(ctx, t), v.estimate(ctx, t)); err != nil {
+		if err := errors.Join(v.settleKey(ctx, t), v.estimate(ctx, t)); err != nil {
 			return nil, err
 		}
+		t.chooseCapture()
 		t.Stamp = v.stamp(t)
 	}
 	return tables, nil

@@ -186,7 +186,7 @@ func TestDiscoverCapture(t *testing.T) {
 		CREATE VIEW broken AS SELECT * FROM absent;
 		CREATE VIRTUAL TABLE search USING fts5(body);
 		CREATE TABLE early (n INT); CREATE TRIGGER early BEFORE UPDATE ON early BEGIN UPDATE early SET n = 1; END;
-		CREATE TABLE loop (n INT UNIQUE, up INT REFERENCES LOOP(n));
+		CREATE TABLE loop (n INT UNIQUE, up INT REFERENCES LOOP(n) ON UPDATE CASCADE);
 		CREATE TABLE truth (id INTEGER PRIMARY KEY, "true" INT);
 		INSERT INTO plain DEFAULT VALUES; INSERT INTO search VALUES ('hello')`)
 	tables, err := a.src.Discover(t.Context(), func(change.Name) bool { return true })

@@ -54,7 +54,11 @@ func (s script) triggers() []string {
 		s.trigger("delete", "AFTER DELETE", "", remove...),
 	}
 	if len(conflicts) > 0 {
-		triggers = append(triggers, s.watch(conflicts, "INSERT"), s.watch(conflicts, "UPDATE"), s.sweep(conflicts, "INSERT"), s.sweep(conflicts, "UPDATE"))
+		held := s.tagged(conflicts)
+		triggers = append(triggers, s.watch(conflicts, "INSERT"), s.watch(conflicts, "UPDATE"), s.sweep(held, "INSERT"), s.sweep(held, "UPDATE"))
+		if len(s.Key) > 0 {
+			triggers = append(triggers, s.sweep(s.caused(), "DELETE"))
+		}
 	}
 	return triggers
 }

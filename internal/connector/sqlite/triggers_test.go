@@ -178,6 +178,24 @@ func TestReplaceLogsEachDeleteOnce(t *testing.T) {
 	}
 }
 
+func TestReplaceFindsHiddenConflicts(t *testing.T) {
+	for shape, script := range map[string]string{
+		"default":     "INSERT INTO t VALUES (1, 'x', 1, ''); REPLACE INTO t VALUES (2, NULL, 5, '')",
+		"generated":   "INSERT INTO t VALUES (1, 'x', 1, 'y'), (2, 'z', 2, 'y'); UPDATE OR REPLACE t SET b = 'x' WHERE a = 2",
+		"odd indexes": "INSERT INTO t VALUES (1, 'x', 1, 'p'); REPLACE INTO t VALUES (2, 'X', 1, 'q')",
+		"cascades": `INSERT INTO t VALUES (3, 'x', NULL, NULL), (1, 'y', 3, NULL), (5, 'z', NULL, NULL);
+			UPDATE OR REPLACE t SET b = 'x' WHERE a = 1;
+			INSERT INTO t VALUES (4, NULL, NULL, NULL), (2, NULL, 4, NULL); UPDATE OR REPLACE t SET a = 4 WHERE a = 2`,
+	} {
+		a := newApp(t, "wal", shapes[shape])
+		m := a.mirror()
+		a.exec(script)
+		if why := m.sync(); why != "" || len(m.Rows()) != 1 {
+			t.Fatalf("%s: reloaded because %q, with the rows %q", shape, why, m.Rows())
+		}
+	}
+}
+
 func TestApplicationSeesNoDifference(t *testing.T) {
 	a := newApp(t, "wal", "CREATE TABLE t (id INTEGER PRIMARY KEY, code TEXT UNIQUE); INSERT INTO t VALUES (70, 'a')")
 	a.mirror()

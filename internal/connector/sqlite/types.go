@@ -43,7 +43,7 @@ func affinityOf(declared string) affinity {
 		return texts
 	case has("blob"):
 		return blobs
-	case has("real", "floa", "doub"):
+	case has("real", "floa", "doub"): //nolint:misspell // SQLite looks for just these letters.
 		return reals
 	}
 	return numbers
