@@ -63,7 +63,7 @@ tables:
 `
 
 // maxListing leaves room to edit within the size limit of a pipeline file.
-const maxListing = 512 << 10
+const maxListing = 256 << 10
 
 func pipelineFile(d *definition, tables []connector.Table, proposals map[change.Name][]proposal) string {
 	var variables string

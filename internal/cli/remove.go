@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -13,26 +14,34 @@ import (
 
 func (a *app) removeCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "remove PIPELINE", Short: "Drop the pipeline's slot, publication or triggers; the copies stay"}
-	return a.pipelineCommand(cmd, a.opened(func(ctx context.Context, p *pipeline) error {
+	return a.pipelineCommand(cmd, func(ctx context.Context, d *definition) error {
+		p, openErr := a.open(ctx, d)
+		defer p.close()
+		// A target that cannot be opened must not keep the source's log growing.
+		if p.config.Source == nil {
+			return openErr
+		}
 		removed, err := engine.Remove(ctx, p.config)
 		if err == nil {
 			err = os.RemoveAll(p.cache)
 		}
 		if err != nil {
-			return fmt.Errorf("removing %s: %w", p.Name, err)
+			err = fmt.Errorf("removing %s: %w", p.Name, err)
 		}
+		err = errors.Join(openErr, err)
 		var text strings.Builder
 		for _, name := range removed {
 			text.WriteString("removed " + harmless(name) + "\n")
 		}
-		if len(removed) == 0 {
+		if err == nil && len(removed) == 0 {
 			fmt.Fprintf(&text, "The source holds nothing of a pipeline named %s.\n", p.Name)
-		} else {
+		} else if err == nil {
 			fmt.Fprintf(&text, "%s is removed. Its copies stay in %s.\n", p.Name, harmless(strings.Join(p.addresses[1:], " and ")))
 		}
-		return a.result(struct {
-			Pipeline string   `json:"pipeline"`
-			Removed  []string `json:"removed"`
-		}{p.Name, append([]string{}, removed...)}, text.String())
-	}))
+		return errors.Join(err, a.result(struct {
+			Pipeline string    `json:"pipeline"`
+			Removed  []string  `json:"removed"`
+			Errors   []problem `json:"errors,omitempty"`
+		}{p.Name, append([]string{}, removed...), problems(err)}, text.String()))
+	})
 }

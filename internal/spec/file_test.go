@@ -165,6 +165,13 @@ func TestMistakes(t *testing.T) {
 		{"a: " + strings.Repeat("[", 10_000), ":1: nested more deeply"},
 		{strings.Repeat("- ", 10_000), ":1: nested more deeply"},
 		{least + "tables: &a [*a]\n", ":4: expected keys with values"},
+		{strings.Repeat("a: 1\n", maxTokens/2), "too many keys and values"},
+		{strings.Repeat("-\n", 50_000), "too many empty values"},
+		{strings.Repeat("a:\n", 30_000), "too many empty values"},
+		{"{" + strings.Repeat("a,", 30_000) + "}", "too many empty values"},
+		{strings.Repeat("k", 2000) + ": 1", "the key is too long"},
+		{least + "  - url: delta:postgres:/u:hunter2@db/x\n", ":4: the URL has a server's address where a path belongs"},
+		{strings.Repeat("a: {b: 1}\n", maxKeys+1), "the mapping has too many keys"},
 		{aliasBomb(), "aliases make the file too large"},
 	} {
 		_, err := parse(c[0])

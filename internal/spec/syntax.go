@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -14,15 +15,6 @@ import (
 	"github.com/goccy/go-yaml/token"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-)
-
-// The limits of a file. The parser's cost grows faster than its input with
-// nesting, and aliases can multiply the values of a small file.
-const (
-	maxFile   = 1 << 20
-	maxDepth  = 16
-	maxIndent = 200
-	maxValues = 500_000
 )
 
 func place(file string, t *token.Token) Place {
@@ -44,9 +36,9 @@ func parseYAML(file string, in io.Reader) (ast.Node, error) {
 		return nil, wrong("%s: the file is not text in UTF-8", file).WithFix("check the file's name, or save it as UTF-8")
 	}
 	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data))
-	tokens := lexer.Tokenize(text)
-	if t := tooDeep(tokens); t != nil {
-		return nil, place(file, t).Wrap(wrong("nested more deeply than any setting is"))
+	tokens := slices.DeleteFunc(lexer.Tokenize(text), func(t *token.Token) bool { return t.Type == token.CommentType })
+	if t, excess := overLimit(tokens); t != nil {
+		return nil, place(file, t).Wrap(wrong("%s", excess).WithFix("check the file's name, or match tables by wildcards"))
 	}
 	// The reader finds repeated keys, and knows which are safe to quote.
 	parsed, err := parser.Parse(tokens, 0, parser.AllowDuplicateMapKey())
@@ -67,23 +59,6 @@ func parseYAML(file string, in io.Reader) (ast.Node, error) {
 		return nil, wrong("%s: the file is empty", file).WithFix("`tailrace init SOURCE TARGET` prints one to start from")
 	}
 	return body, nil
-}
-
-func tooDeep(tokens token.Tokens) *token.Token {
-	depth := 0
-	for _, t := range tokens {
-		switch t.Type {
-		case token.SequenceStartType, token.MappingStartType:
-			depth++
-		case token.SequenceEndType, token.MappingEndType:
-			depth = max(0, depth-1)
-		}
-		opensBlock := t.Type == token.SequenceEntryType || t.Type == token.MappingKeyType
-		if depth > maxDepth || opensBlock && t.Position.Column > maxIndent {
-			return t
-		}
-	}
-	return nil
 }
 
 // syntaxError leaves out the library's excerpt, which may show a password.

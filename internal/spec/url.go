@@ -14,7 +14,9 @@ var (
 	schemePrefix = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+-]+:`)
 	// serverPrefix matches up to a URL's credentials or host, as in delta:s3://.
 	serverPrefix = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9+-]*:)+//`)
-	secretKey    = regexp.MustCompile(`(?i)password|secret|token`)
+	// credentialsInPath matches what a connector would take for a path, and print.
+	credentialsInPath = regexp.MustCompile(`^[\w+-]+:(/?|[\w+-]+:/*)[^/:@]+:[^/]*@`)
+	secretKey         = regexp.MustCompile(`(?i)password|secret|token`)
 )
 
 // Scheme returns a URL's scheme in lower case, or "" if the text is no URL.
@@ -47,6 +49,10 @@ func ParseEndpoint(text, dir string, role Role, systems Systems) (Endpoint, erro
 	names, err := systems(text, role)
 	if err != nil {
 		return Endpoint{}, err
+	}
+	if credentialsInPath.MatchString(text) {
+		return Endpoint{}, wrong("the URL has a server's address where a path belongs").
+			WithFix("write SCHEME://USER:PASSWORD@HOST/NAME for a server, and SCHEME:PATH for a file")
 	}
 	e := Endpoint{Settings: map[string]string{}}
 	e.URL = editQuery(text, func(key, pair string) string {
