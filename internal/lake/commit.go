@@ -24,7 +24,7 @@ func (t *table) commit(ctx context.Context, step connector.Step) error {
 	if t.state.version() != step.Expected {
 		return connector.ErrConflict
 	}
-	c, err := w.plan(ctx)
+	c, err := w.plan(ctx, !step.Next.Position.IsZero())
 	if err != nil {
 		return err
 	}
@@ -46,13 +46,14 @@ func (t *table) commit(ctx context.Context, step connector.Step) error {
 		return err
 	}
 	w.settleIndex(c)
+	t.store.discard(w.unused)
 	t.work = nil
 	t.upkeep(ctx)
 	return nil
 }
 
-// plan turns the work into a commit.
-func (w *work) plan(ctx context.Context) (Commit, error) {
+// plan turns the work into a commit, after which changes may follow or not.
+func (w *work) plan(ctx context.Context, changesFollow bool) (Commit, error) {
 	c := Commit{Delete: map[string]*roaring.Bitmap{}}
 	if err := w.release(ctx); err != nil {
 		return c, err
@@ -72,6 +73,13 @@ func (w *work) plan(ctx context.Context) (Commit, error) {
 		}
 	}
 	maxRows := w.lake.sliceAt(slices.DeleteFunc(w.visible(), func(f File) bool { return gone[f.Path] }), sliceBelow)
+	for _, info := range w.added {
+		// A small table is sliced as it is loaded, so that its first change is as cheap as the rest.
+		f := asFile(info)
+		if changesFollow && maxRows > 0 && f.Rows > sliceRows && !gone[f.Path] && !slices.ContainsFunc(touched, func(p part) bool { return p.Path == f.Path }) {
+			touched = append(touched, part{f, roaring.New()})
+		}
+	}
 	for _, p := range touched {
 		if w.lake.takesVector(p.File, maxRows) {
 			p.dead.RunOptimize()
@@ -92,6 +100,8 @@ func (w *work) plan(ctx context.Context) (Commit, error) {
 	for _, f := range w.added {
 		if !gone[f.Path] {
 			c.Add = append(c.Add, f)
+		} else {
+			w.unused = append(w.unused, f.Path)
 		}
 	}
 	return c, w.describeChanges(ctx, &c)

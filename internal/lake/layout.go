@@ -3,15 +3,14 @@ package lake
 import (
 	"math/bits"
 	"runtime"
-	"slices"
 
 	"github.com/tailrace/tailrace/internal/lake/datafile"
 )
 
 // This file decides the sizes of data files.
 //
-// Each file is one row group, and a small table with deletion vectors is kept
-// in slices. Both keep deltalake 1.5 right: it matches a vector to rows in the
+// Each file is one row group, and a small table is kept in slices.
+// Both keep deltalake 1.5 right: it matches a vector to rows in the
 // order in which they reach it, and it reads in parallel the row groups of a
 // file or, in a table under 10 MiB, its batches of 8,192 rows.
 const (
@@ -60,10 +59,8 @@ func (l *Target) takesVector(f File, maxRows int) bool {
 // pickFiles returns the files to rewrite next, if any, and the most rows in each new one.
 func (l *Target) pickFiles(files []File) (picked []File, maxRows int) {
 	smallRows := int64(fileRows / 4)
-	if slices.ContainsFunc(files, func(f File) bool { return f.Dead > 0 }) {
-		if maxRows = l.sliceAt(files, mergeAbove); maxRows > 0 {
-			smallRows = sliceRows / 4
-		}
+	if maxRows = l.sliceAt(files, mergeAbove); maxRows > 0 {
+		smallRows = sliceRows / 4
 	}
 	var tiers [8][]File
 	for _, f := range files {

@@ -21,7 +21,9 @@ type work struct {
 	added    []datafile.Info
 	// written holds the paths that are this work's to delete if it is abandoned.
 	written []string
-	mapped  int64
+	// unused holds those that its commit leaves out.
+	unused []string
+	mapped int64
 
 	// files holds every finished file by its number in the index, once that is in use.
 	files map[uint32]File
