@@ -111,8 +111,9 @@ const BatchBytes = 512 << 10
 
 // Sink receives a stream, from one goroutine. Tables are named by Schema.ID.
 type Sink interface {
-	// Begin opens a transaction. A position covers it unless that position is Before at.
-	Begin(at change.Position, committed time.Time) error
+	// Begin opens a transaction. A source that cannot tell where transactions
+	// end calls it for each change, and calls Commit only where one surely does.
+	Begin(change.Txn) error
 	// Batches returns the batches, one for each copy that wants it, to which the
 	// table's next change is appended: one row, or a Before row and its Update.
 	// Columns of a batch's schema that the log does not have yet are NULL.

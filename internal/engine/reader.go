@@ -143,8 +143,8 @@ func (r *reader) pause(ctx context.Context) (resume func(), ok bool) {
 }
 
 // Begin implements connector.Sink.
-func (r *reader) Begin(at change.Position, committed time.Time) error {
-	r.at, r.asOf = at, committed
+func (r *reader) Begin(txn change.Txn) error {
+	r.at, r.asOf = txn.At, txn.Time
 	return nil
 }
 

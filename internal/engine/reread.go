@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -74,8 +73,8 @@ func (m *mender) flush() error {
 	return reread(m.ctx, m.snapshot, m.txn, m.keys)
 }
 
-func (m *mender) Begin(at change.Position, _ time.Time) error {
-	if m.snapshot.Cut().Before(at) {
+func (m *mender) Begin(txn change.Txn) error {
+	if m.snapshot.Cut().Before(txn.At) {
 		return errCaughtUp
 	}
 	return nil

@@ -52,13 +52,13 @@ const (
 )
 
 // Stream implements connector.Source.Stream over a trigger log, and also returns how far it came.
-func Stream(ctx context.Context, d Dialect, log Log, bounds *Boundaries, from Point, sink connector.Sink) (Point, error) {
+func Stream(ctx context.Context, d Dialect, log Log, from Point, sink connector.Sink) (Point, error) {
 	s := &stream{dialect: d, log: log, sink: sink, at: from, captures: map[int64]*capture{}}
-	err := s.follow(ctx, bounds)
+	err := s.follow(ctx)
 	return s.at, err
 }
 
-func (s *stream) follow(ctx context.Context, bounds *Boundaries) error {
+func (s *stream) follow(ctx context.Context) error {
 	for pause := firstPause; ctx.Err() == nil; {
 		head, err := s.log.Head(ctx)
 		if err != nil {
@@ -68,12 +68,10 @@ func (s *stream) follow(ctx context.Context, bounds *Boundaries) error {
 			return cmp.Or(err, ErrMoved)
 		}
 		if head.Seq > s.at.Seq {
-			for pause = firstPause; head.Seq > s.at.Seq; {
-				seq, whole := bounds.next(s.at, head)
-				if err := s.advance(ctx, seq, whole); err != nil {
-					return err
-				}
+			if err := s.advance(ctx, head); err != nil {
+				return err
 			}
+			pause = firstPause
 			continue
 		}
 		if err := s.sink.Idle(s.at.Position()); err != nil {
@@ -104,13 +102,10 @@ type capture struct {
 	plans map[*change.Schema]decoders
 }
 
-// advance delivers the entries up to seq: as one transaction if whole is set, and else one by one.
-func (s *stream) advance(ctx context.Context, seq int64, whole bool) error {
-	end, err := s.log.Find(ctx, seq)
-	if err != nil || end.Seq != seq {
-		return cmp.Or(err, ErrHole)
-	}
-	for open := false; s.at.Seq < seq; {
+// advance delivers the entries up to the end of the log. A trigger cannot tell
+// where a transaction ends, and that is the only point where one surely does.
+func (s *stream) advance(ctx context.Context, end Point) error {
+	for s.at.Seq < end.Seq {
 		if err := s.readPage(ctx, end); err != nil {
 			return err
 		}
@@ -119,23 +114,16 @@ func (s *stream) advance(ctx context.Context, seq int64, whole bool) error {
 			if rest[0].Op == change.Before {
 				n = 2
 			}
-			if !open {
-				if err := s.sink.Begin(rest[0].Position(), end.Time); err != nil {
-					return err
-				}
+			if err := s.sink.Begin(change.Txn{At: change.Position{At: rest[0].order()}, Time: rest[n-1].Time}); err != nil {
+				return err
 			}
 			if err := s.deliver(ctx, rest[:n]); err != nil {
 				return err
 			}
 			s.at, rest = rest[n-1].Point, rest[n:]
-			if open = whole && s.at.Seq < seq; !open {
-				if err := s.sink.Commit(s.at.Position()); err != nil {
-					return err
-				}
-			}
 		}
 	}
-	return nil
+	return s.sink.Commit(end.Position())
 }
 
 // readPage copies the next entries, so that a slow sink keeps no lock on the database.

@@ -17,6 +17,7 @@ type message struct {
 	// at is the start of the commit record in a Begin, its end in a Commit, and the end of a Message.
 	at   lsn
 	time int64 // of the commit, in a Begin
+	xid  uint32
 
 	relation uint32
 	old, new []cell // empty if not sent
@@ -73,7 +74,7 @@ func (m *message) parse(data []byte) error {
 	case 'I', 'U', 'D':
 		m.parseChange(&f)
 	case 'B':
-		m.at, m.time = lsn(f.uint64()), int64(f.uint64())
+		m.at, m.time, m.xid = lsn(f.uint64()), int64(f.uint64()), f.uint32()
 	case 'C':
 		f.bytes(9)
 		m.at = lsn(f.uint64())

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -107,6 +108,7 @@ type stream struct {
 
 	// commit is that of the open transaction, or zero. The sink hears of it with the first change.
 	commit witness
+	xid    uint32
 	begun  bool
 	// delivered counts the open transaction's changes, and skip those of them
 	// that a new connection has yet to repeat.
@@ -141,7 +143,7 @@ func (st *stream) handle(data []byte) error {
 		if st.begun && st.commit != m.witness() {
 			return errMalformed
 		}
-		st.commit = m.witness()
+		st.commit, st.xid = m.witness(), m.xid
 	case 'R':
 		st.described, st.tables[m.layout.oid] = m.layout, &logTable{layout: m.layout, id: tableID(m.layout.oid)}
 	case 'I', 'U', 'D', 'T':
@@ -165,7 +167,8 @@ func (st *stream) deliver(m *message) error {
 	}
 	if !st.begun {
 		st.begun = true
-		if err := st.sink.Begin(change.Position{At: st.commit.at.String()}, time.UnixMicro(st.commit.time+epoch)); err != nil {
+		txn := change.Txn{At: change.Position{At: st.commit.at.String()}, Time: time.UnixMicro(st.commit.time + epoch), ID: strconv.FormatUint(uint64(st.xid), 10)}
+		if err := st.sink.Begin(txn); err != nil {
 			return err
 		}
 	}

@@ -55,14 +55,15 @@ func (s *Sink) Changes() []string {
 }
 
 // Begin implements connector.Sink.
-func (s *Sink) Begin(at change.Position, committed time.Time) error {
-	if s.open != nil {
-		return errors.New("a transaction began inside another")
+func (s *Sink) Begin(txn change.Txn) error {
+	if !s.Position.Before(txn.At) {
+		return fmt.Errorf("a transaction began at %q, which the position %q already covers", txn.At.At, s.Position.At)
+	} else if s.open == nil {
+		s.open = new(Txn)
+	} else if !s.open.At.Before(txn.At) {
+		return fmt.Errorf("a transaction began at %q after one at %q", txn.At.At, s.open.At.At)
 	}
-	if !s.Position.Before(at) {
-		return fmt.Errorf("a transaction began at %q, which the position %q already covers", at.At, s.Position.At)
-	}
-	s.open = &Txn{At: at, Committed: committed}
+	s.open.At, s.open.Committed = txn.At, txn.Time
 	return nil
 }
 

@@ -98,7 +98,7 @@ func (s *source) Stream(ctx context.Context, from change.Position, _ bool, sink 
 		return err
 	}
 	defer c.close()
-	reached, err := relational.Stream(ctx, s.dialect(), &logReader{c, s.names, start.Epoch, s.path, file}, &s.bounds, start, sink)
+	reached, err := relational.Stream(ctx, s.dialect(), &logReader{c, s.names, start.Epoch, s.path, file}, start, sink)
 	if s.reach(reached); errors.Is(err, relational.ErrMoved) || hasCode(err, lib.SQLITE_ERROR) {
 		if v, failure := s.begin(ctx); failure == nil {
 			defer v.close()
@@ -122,7 +122,6 @@ func (s *source) Head(ctx context.Context) (change.Position, error) {
 	if v.state == nil {
 		return change.Position{}, errNoLog
 	}
-	s.bounds.Add(v.head)
 	return v.head.Position(), nil
 }
 
@@ -142,9 +141,7 @@ func (s *source) Recognise(ctx context.Context, latest change.Position) error {
 	if err := v.recognise(ctx, p); err != nil {
 		return err
 	}
-	if s.reach(p); v.state != nil && v.state.Epoch == p.Epoch {
-		s.bounds.Stored(p)
-	}
+	s.reach(p)
 	return nil
 }
 
@@ -202,9 +199,6 @@ func (s *source) Acknowledge(ctx context.Context, pos change.Position) error {
 	trim := fmt.Sprintf("DELETE FROM %[1]s WHERE seq < min(%[2]d, (SELECT min(seq) FROM %[1]s) + %[3]d)", log, p.Seq, trimEntries)
 	err = v.exec(ctx, trim, "DELETE FROM "+quote(s.held), fmt.Sprintf("DELETE FROM %s WHERE retired <= %d", quote(s.state), p.Seq),
 		fmt.Sprintf("REPLACE INTO %[1]s(seq, mark, at) SELECT seq, mark, at FROM %[1]s WHERE seq = %[2]d", log, p.Seq), "COMMIT")
-	if err == nil {
-		s.bounds.Start(p)
-	}
 	for err == nil {
 		var oldest int64
 		if oldest, err = v.number(ctx, "SELECT min(seq) FROM "+log); err != nil || oldest >= p.Seq || oldest == 0 {

@@ -49,7 +49,6 @@ func (s *source) retain(ctx context.Context, want func(st *state, table string) 
 	}
 	s.retaining.Store(true)
 	s.reach(v.head, v.state.Follows...)
-	s.bounds.Start(v.state.first())
 	return v.state.first().Position(), nil
 }
 

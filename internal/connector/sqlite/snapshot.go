@@ -70,7 +70,6 @@ func (s *source) Snapshot(ctx context.Context, names []change.Name, cut bool) (_
 		if v.state == nil {
 			return nil, errNoLog
 		}
-		s.bounds.Add(v.head)
 		snap.cut = v.head.Position()
 	}
 	if !wal {

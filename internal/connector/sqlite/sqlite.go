@@ -44,7 +44,6 @@ func pathOf(url string) (string, error) {
 type source struct {
 	names
 	path, cache string
-	bounds      relational.Boundaries
 	// retaining is set by the first Retain, and doubts counts the unsettled stamps since.
 	retaining atomic.Bool
 	doubts    atomic.Int64

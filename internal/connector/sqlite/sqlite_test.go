@@ -11,7 +11,6 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -282,8 +281,8 @@ type drain struct {
 	batches []*change.Batch
 }
 
-func (*drain) Begin(change.Position, time.Time) error { return nil }
-func (*drain) Commit(change.Position) error           { return io.EOF }
+func (*drain) Begin(change.Txn) error       { return nil }
+func (*drain) Commit(change.Position) error { return io.EOF }
 
 func (d *drain) Batches(string) ([]*change.Batch, error) {
 	if d.batches[0].Len() == 4096 {
