@@ -57,7 +57,7 @@ const ownFolder = "_tailrace"
 
 // folder returns a name as one path element that no other name has.
 func folder(name string) string {
-	reserved := `/\~`
+	reserved := `/\~%` // readers take a percent sign in a path for an escape
 	if runtime.GOOS == "windows" {
 		reserved += `:*?"<>|`
 	}
