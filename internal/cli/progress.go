@@ -176,7 +176,8 @@ func (p *progress) panel(r engine.Report, size func() (int, int)) []string {
 	var lines []string
 	label := labels(r)
 	for _, t := range r.Tables {
-		if t.State == engine.Loading && len(lines) < min(maxBars, height-4) {
+		// Tables that wait for a worker would crowd out those that move.
+		if t.State == engine.Loading && t.Loaded > 0 && len(lines) < min(maxBars, height-4) {
 			rate := p.rate(func(s sample) (int64, bool) {
 				rows, ok := s.loading[tableKey{t.Target, t.Table}]
 				return rows, ok
