@@ -97,7 +97,7 @@ func (p *Pipeline) mainEnded(r *reader, err error) {
 	case errors.Is(err, errRewind):
 		p.startMain(kept, change.Later(r.replay, r.through))
 	case len(kept) > 0:
-		p.releaseLocked(err, kept...)
+		r.releaseAfter(err, kept)
 	case (class == change.Passing || class == change.Reload) && p.unread.note(p.cfg.Retries):
 		logFault(p.cfg.Log, slog.LevelWarn, "reading the log failed; trying again", err)
 		p.nudge()
@@ -184,9 +184,26 @@ func (p *Pipeline) catchUp(main *reader, lanes []*lane) []*lane {
 	case errors.Is(err, connector.ErrNoSideStream):
 		return p.rewind(main, lanes)
 	default:
-		p.release(err, lanes...)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		side.releaseAfter(err, lanes)
 		return nil
 	}
+}
+
+// releaseAfter releases the lanes of a stream that has failed. If that was
+// for a gap in the log, those that are ahead may be past it. It needs p.mu.
+func (r *reader) releaseAfter(err error, lanes []*lane) {
+	var failed, ahead []*lane
+	for _, l := range lanes {
+		if change.ClassOf(err) == change.Reload && r.through.Before(l.position) {
+			ahead = append(ahead, l)
+		} else {
+			failed = append(failed, l)
+		}
+	}
+	r.p.releaseLocked(err, failed...)
+	r.p.releaseLocked(errLookAgain, ahead...)
 }
 
 func (p *Pipeline) lastReached() change.Position {

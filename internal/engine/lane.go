@@ -134,7 +134,8 @@ func (l *lane) need() change.Position { return change.Later(l.position, l.cut) }
 
 // retains reports whether the lane keeps the source from discarding its log.
 func (l *lane) retains() bool {
-	if l.state == Stopped && (l.reload != "" || l.need().Before(l.branch.p.floor)) {
+	// After a passing error the target may hold more than we know of.
+	if l.state == Stopped && !isPassing(l.err) && (l.reload != "" || l.need().Before(l.branch.p.floor)) {
 		return false // it will start afresh anyway
 	}
 	return l.state != Dropped && !l.letGo && l.table.Capture != connector.ByReload

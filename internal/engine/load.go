@@ -85,7 +85,7 @@ func (p *Pipeline) openSnapshot(names []change.Name, cut bool) (connector.Snapsh
 	}
 	// An earlier cut could take a copy back in time, and the log after it may be acknowledged.
 	p.mu.Lock()
-	latest := p.latest()
+	latest := change.Later(p.latest(), p.floor)
 	p.mu.Unlock()
 	return p.snapshotCovering(p.ctx, names, latest)
 }

@@ -142,9 +142,6 @@ func (p *Pipeline) acknowledge(ctx context.Context) error {
 	return err
 }
 
-// stuckAfter is the failures in a row after which a lane counts as stopped, if others go on.
-const stuckAfter = 6
-
 // measureBacklog also makes what cannot advance let go of a log that has outgrown its budget.
 func (p *Pipeline) measureBacklog(ctx context.Context) error {
 	p.mu.Lock()
@@ -162,7 +159,7 @@ func (p *Pipeline) measureBacklog(ctx context.Context) error {
 	const msg = "the retained log has outgrown hold_log; letting go of it, which will cost a reload"
 	flowing := p.anyLane(func(l *lane) bool { return l.state == Streaming })
 	for _, b := range p.branches {
-		if b.dead != nil || b.setback.failures > 0 {
+		if b.dead != nil || b.setback.stuck() {
 			if !b.letGo && !p.floor.Before(b.record.Position) && slices.ContainsFunc(p.branches, (*branch).up) {
 				b.letGo = true
 				b.log.Warn(msg)
@@ -170,7 +167,7 @@ func (p *Pipeline) measureBacklog(ctx context.Context) error {
 			continue
 		}
 		for _, l := range b.lanes {
-			stuck := l.state == Stopped || l.failures >= stuckAfter && flowing
+			stuck := l.state == Stopped || l.stuck() && flowing
 			if stuck && l.retains() && !p.floor.Before(l.need()) {
 				l.letGo = true
 				b.log.Warn(msg, l.attr())

@@ -11,16 +11,22 @@ import (
 
 // setback counts failures in a row.
 type setback struct {
-	failures int
-	retryAt  time.Time
+	failures       int
+	since, retryAt time.Time
 }
 
 // note counts a failure, and reports whether another try is allowed.
 func (s *setback) note(retries int) bool {
+	if s.failures == 0 {
+		s.since = time.Now()
+	}
 	s.retryAt = time.Now().Add(backoff(s.failures))
 	s.failures++
 	return retries == Forever || s.failures <= retries
 }
+
+// stuck reports whether the failures have gone on for too long to be a hiccup.
+func (s *setback) stuck() bool { return s.failures > 1 && time.Since(s.since) > 15*time.Second }
 
 // old reports whether the last try has gone on for so long that a new failure is not one in a row.
 func (s *setback) old() bool { return time.Since(s.retryAt) > time.Minute }

@@ -1,0 +1,386 @@
+package engine_test
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/engine"
+)
+
+// The ways in which a guarantee is broken.
+const (
+	inexact     = "a copy differs from the source"
+	outOfStep   = "tables that are in step are at different positions"
+	early       = "the source is acknowledged too far"
+	needless    = "a table is reloaded with no cause"
+	unresumed   = "finished chunks are read again"
+	idleCommit  = "an idle table gets a commit"
+	stalled     = "a healthy table does not catch up"
+	unbounded   = "the retained log is not bounded"
+	harm        = "a run does harm"
+	unfenced    = "a superseded run goes on"
+	slowToStop  = "Run does not return"
+	leak        = "a run leaves something behind"
+	spinning    = "a run is in a busy loop"
+	misuse      = "the engine breaks a contract"
+	unexplained = "a run or a table stops with no cause"
+)
+
+type violation struct{ kind, detail string }
+
+func (w *world) violate(kind, format string, args ...any) {
+	if w.violation == nil {
+		w.violation = &violation{kind, fmt.Sprintf(format, args...)}
+		w.note("VIOLATION: %s: %s", kind, w.violation.detail)
+	}
+}
+
+// everything stands for every table's name.
+const everything = "*"
+
+// cause notes that a table's copies may be reloaded.
+func (w *world) cause(name string) {
+	for _, s := range w.stores {
+		s.cause(name)
+	}
+}
+
+func (s *store) cause(name string) { s.causes[name], s.upsets[name] = time.Now(), time.Now() }
+
+// upset notes that a table's unfinished loads may start afresh.
+func (w *world) upset(name string) {
+	for _, s := range w.stores {
+		s.upsets[name] = time.Now()
+	}
+}
+
+func happened(events map[string]time.Time, name string, since time.Time) bool {
+	return !events[name].Before(since) || !events[everything].Before(since)
+}
+
+// outdated reports whether a table has changed in a way that the log cannot bring to a copy with this schema.
+func outdated(t *table, s *change.Schema) bool {
+	return t == nil || t.id != s.ID || t.stamp() != gravePart(s) || slices.ContainsFunc(s.Columns, func(c change.Column) bool {
+		return c.ID <= t.lastColumn && !slices.ContainsFunc(t.columns, func(x change.Column) bool { return x.ID == c.ID })
+	})
+}
+
+// line prints the values of a row. A column that is NULL is as good as one not added yet.
+func line(columns []change.Column, cells []string) string {
+	var b strings.Builder
+	b.Grow(32)
+	for i, cell := range cells {
+		if cell != null {
+			b.WriteByte(byte('A' + columns[i].ID))
+			b.WriteByte('=')
+			b.WriteString(cell)
+			b.WriteByte(' ')
+		}
+	}
+	return b.String()
+}
+
+// difference says how a copy differs from the source at a position, or returns "".
+func (db *database) difference(name string, c *copyState, at int) string {
+	t := db.log[at].tables[name]
+	if t == nil {
+		return "the source has no such table"
+	}
+	if c.equals == t {
+		return ""
+	}
+	surplus, optional := make(map[string]int, len(t.rows)), map[string]bool{}
+	for _, cells := range c.rows {
+		surplus[line(c.checkpoint.Schema.Columns, cells)]++
+	}
+	for _, r := range t.rows {
+		text := line(t.columns, r.cells)
+		surplus[text]--
+		if c.checkpoint.Partial && (r.written <= c.since || !t.keyed) {
+			optional[text] = true
+		}
+	}
+	maps.DeleteFunc(surplus, func(text string, n int) bool {
+		return n == 0 || n < 0 && optional[text] || c.checkpoint.Partial && t.keyed && db.changesAfter(name, text, at)
+	})
+	if len(surplus) == 0 {
+		if !c.checkpoint.Partial {
+			c.equals = t
+		}
+		return ""
+	}
+	return fmt.Sprintf("at %d it has these rows too often or too seldom: %v", at, surplus)
+}
+
+// changesAfter reports whether a line's key changes after a position. A partial
+// copy reads some rows from the source as it is now, so such a row may be ahead.
+func (db *database) changesAfter(name, text string, at int) bool {
+	key, _, _ := strings.Cut(strings.TrimPrefix(text, "B="), " ")
+	return slices.ContainsFunc(db.log[at+1:], func(e entry) bool {
+		return e.tables[name] == nil || e.tables[name].stamp() != db.log[at].tables[name].stamp() || slices.ContainsFunc(e.events, func(ev event) bool {
+			return ev.table.name == name && (ev.before == nil && ev.after == nil || ev.before != nil && ev.before[idColumn] == key || ev.after != nil && ev.after[idColumn] == key)
+		})
+	})
+}
+
+// checkAt demands that a copy equals the source at a position, unless a reload is due anyway.
+func (s *store) checkAt(kind, name string, c *copyState, at int) {
+	db := s.w.db
+	if at > db.head() {
+		s.w.violate(kind, "%s of %s is at %d, after the end of the log", name, s.name, at)
+	} else if c.damage == "" && !outdated(db.log[at].tables[name], c.checkpoint.Schema) {
+		if d := db.difference(name, c, at); d != "" {
+			s.w.violate(kind, "%s of %s: %s", name, s.name, d)
+		}
+	}
+}
+
+// matchesSince reports whether a copy equals the source at one position or another from first on.
+func (db *database) matchesSince(name string, c *copyState, first int) bool {
+	for at := first; at <= db.head(); at++ {
+		if (at == first || db.log[at].tables[name] != db.log[at-1].tables[name]) && db.difference(name, c, at) == "" {
+			return true
+		}
+	}
+	return false
+}
+
+func (x *txn) checkSteps(steps []connector.Step) {
+	for name, w := range x.works {
+		if w.failed || !slices.ContainsFunc(steps, func(s connector.Step) bool { return s.Next.Schema.Name == name }) {
+			x.w.violate(misuse, "%s is written and has no step, or failed and was not abandoned", name)
+		}
+	}
+}
+
+// checkCommit judges a table's new state, and notes in it what later checks need.
+func (x *txn) checkCommit(name string, was, now *copyState, w *work) {
+	next, at := now.checkpoint, indexOf(now.checkpoint.Position)
+	if was == nil {
+		was = &copyState{checkpoint: &connector.Checkpoint{Schema: next.Schema}}
+	}
+	last := was.checkpoint
+	switch {
+	case x.owner != x.process:
+		x.w.violate(unfenced, "%s commits %s after %s has claimed %s", x.process.name, name, x.owner.name, x.name)
+	case next.Commits <= last.Commits, (w == nil || !w.replaced) && !next.Schema.Extends(last.Schema):
+		x.w.violate(misuse, "the checkpoint of %s does not follow from the last", name)
+	case at != 0 && at < indexOf(last.Position) && next.Generation == last.Generation:
+		x.w.violate(inexact, "%s goes back from %d to %d", name, indexOf(last.Position), at)
+	case at != 0 && next.Position.Proof != x.w.db.server, at != 0 && !last.Position.IsZero() && last.Position.Proof != next.Position.Proof && last.Generation == next.Generation:
+		x.w.violate(inexact, "%s mixes the rows of two servers", name)
+	case next.Load != nil && w != nil:
+		x.w.violate(inexact, "readers see an unfinished load of %s", name)
+	case next.Load != nil, next.Generation != last.Generation:
+		x.checkLoad(name, was, now, w)
+	case w == nil && !last.Position.IsZero() && next.Schema.Equal(last.Schema):
+		x.w.violate(idleCommit, "%s of %s", name, x.name)
+	case last.Position.IsZero():
+		if now.since, now.loadedAt = at, x.process.started; !next.Partial || x.process.cfg.Load != engine.Incremental {
+			x.w.violate(inexact, "%s follows the log with no load to start from", name)
+		}
+	}
+	if at != 0 {
+		x.checkAt(inexact, name, now, at)
+	}
+}
+
+func (x *txn) checkLoad(name string, was, now *copyState, w *work) {
+	db, last, next := x.w.db, was.checkpoint, now.checkpoint
+	staged, todo, cut := now.live, 0, next.Position
+	if next.Load != nil {
+		staged, todo, cut = next.Load.Staged, len(next.Load.Todo), next.Load.Cut
+	}
+	if last.Load != nil && slices.Contains(staged, last.Load.Staged[0]) {
+		if len(staged)+todo != len(last.Load.Staged)+len(last.Load.Todo) {
+			x.w.violate(unresumed, "the chunks of %s in %s do not add up", name, x.name)
+		} else if next.Load == nil && last.Load.Cut != cut {
+			x.w.seen["resumed load"]++
+		}
+	} else {
+		if last.Load != nil && !cut.IsZero() && !happened(x.upsets, name, was.loadingAt) {
+			x.w.violate(unresumed, "%s of %s", name, x.name)
+		}
+		if now.loadingAt = db.cutAt[indexOf(cut)]; now.loadingAt.Before(was.replacedAt) {
+			now.loadingAt = was.replacedAt
+		}
+	}
+	if !last.Position.IsZero() && !cut.IsZero() && (!last.Partial || x.process.cfg.Load == engine.Incremental) {
+		if x.w.seen["reload"]++; !happened(x.causes, name, was.loadedAt) {
+			x.w.violate(needless, "%s of %s", name, x.name)
+		}
+	}
+	if next.Load != nil {
+		return
+	}
+	now.loadedAt, now.replacedAt = now.loadingAt, time.Now()
+	switch {
+	case w == nil || !w.replaced || next.Partial:
+		x.w.violate(inexact, "a load of %s ends without replacing its rows", name)
+	case !cut.IsZero():
+	case !db.matchesSince(name, now, x.process.startedAt):
+		x.w.violate(inexact, "%s of %s is not the source at any one time: %s", name, x.name, db.difference(name, now, db.head()))
+	case x.process.cfg.Load != engine.Initial && last.Generation > 0 && last.Position.IsZero() && last.Load == nil && was.damage == "" &&
+		last.Schema.Equal(next.Schema) && slices.Equal(sorted(was.rows), sorted(now.rows)):
+		x.w.violate(idleCommit, "%s of %s is replaced by the same rows", name, x.name)
+	}
+}
+
+func sorted(rows [][]string) (lines []string) {
+	for _, cells := range rows {
+		lines = append(lines, strings.Join(cells, " "))
+	}
+	slices.Sort(lines)
+	return lines
+}
+
+// checkInStep demands that a commit of streamed changes leaves no streaming table of a target behind.
+func (x *txn) checkInStep(steps []connector.Step) {
+	pipeline := x.process.pipeline
+	if !x.Together() || pipeline == nil {
+		return
+	}
+	var streaming []string
+	for _, t := range pipeline.Report().Tables {
+		if t.Target == x.name && t.State == engine.Streaming {
+			streaming = append(streaming, strings.TrimPrefix(t.Table, "main."))
+		}
+	}
+	for _, step := range steps {
+		if x.works[step.Next.Schema.Name] == nil || !slices.Contains(streaming, tableOf(step)) {
+			continue
+		}
+		for _, name := range streaming {
+			if c := x.tables[name]; c != nil && !happened(x.causes, name, c.loadedAt) {
+				x.checkAt(outOfStep, name, c, max(indexOf(step.Next.Position), indexOf(c.checkpoint.Position)))
+			}
+		}
+		return
+	}
+}
+
+// checkRecord demands that the record carries a table forward only over a stretch with no changes.
+func (t *target) checkRecord(r *connector.Record) {
+	if t.record != nil && (r.Epoch < t.record.Epoch || r.Epoch == t.record.Epoch && r.Run != t.record.Run) {
+		t.w.violate(unfenced, "%s overwrites the record of epoch %d", t.process.name, t.record.Epoch)
+	}
+	t.checkPromise(t.process, r)
+	for _, e := range r.Tables {
+		if c := t.tables[e.Name.Table]; c != nil && c.checkpoint.Version == e.Version && e.Reload == "" && !c.checkpoint.Position.IsZero() && !e.Position.IsZero() {
+			t.checkAt(inexact, e.Name.Table, c, indexOf(e.Position))
+		}
+	}
+}
+
+// durable returns the position from which a table needs the log, or 0 if it does not.
+func durable(c *connector.Checkpoint, r *connector.Record) int {
+	if c.Load != nil {
+		return indexOf(c.Load.Cut)
+	}
+	at := indexOf(c.Position)
+	for _, e := range r.Tables {
+		if e.Name == c.Schema.Name && e.Version == c.Version && at != 0 {
+			at = max(at, indexOf(e.Position))
+		}
+	}
+	return at
+}
+
+// checkAcknowledgement demands that every target has promised to do without the log up to a position, or has the right to let go.
+func (w *world) checkAcknowledgement(pr *process, at int) {
+	for _, s := range w.stores {
+		if s.record == nil || indexOf(s.record.Position) < at {
+			if w.seen["target lets go"]++; !pr.overBudget || !pr.troubled[s.name] {
+				w.violate(early, "%d is past the record of %s", at, s.name)
+			}
+			s.cause(everything)
+		}
+	}
+}
+
+// checkPromise demands that every copy can do without the log up to a record's position, or has the right to let go.
+func (s *store) checkPromise(pr *process, r *connector.Record) {
+	w, at := s.w, indexOf(r.Position)
+	if s.record != nil && at <= indexOf(s.record.Position) {
+		return
+	}
+	for name, c := range s.tables {
+		need, loading := durable(c.checkpoint, r), c.checkpoint.Load != nil
+		switch {
+		case need == 0, need >= at, !pr.cfg.Rules.Selects(nameOf(name)):
+		case pr.overBudget && (pr.refused[name] || pr.troubled[s.name] || pr.troubled[w.db.name]):
+			w.seen["table lets go"]++
+			s.cause(name)
+		case loading && !happened(s.upsets, name, c.loadingAt), !loading && !happened(s.causes, name, c.loadedAt):
+			w.violate(early, "%d is past %s of %s, which is at %d", at, name, s.name, need)
+		}
+	}
+}
+
+// checkPace is called at each look at the catalog, of which a round takes one to three.
+func (w *world) checkPace(pr *process) {
+	const most, within = 150, 5 * time.Second
+	pr.discoveries = append(pr.discoveries, time.Now())
+	if n := len(pr.discoveries); n > most && time.Since(pr.discoveries[n-most]) < within {
+		w.violate(spinning, "%s has read the catalog %d times in %s", pr.name, most, within)
+	}
+}
+
+// checkReturn judges a run that has just ended.
+func (w *world) checkReturn(pr *process) {
+	if pr.open != 0 {
+		w.violate(leak, "%s has %d snapshots, streams, stagers or transactions open", pr.name, pr.open)
+	}
+	if pr.dead || w.directed {
+		return
+	}
+	report := pr.pipeline.Report()
+	superseded := slices.ContainsFunc(w.stores, func(s *store) bool { return s.owner != nil && s.owner != pr })
+	exhausted := pr.cfg.Retries != engine.Forever && (len(pr.troubled) > 0 || happened(w.stores[0].upsets, everything, pr.started))
+	anyStopped := false
+	for _, t := range report.Tables {
+		name := strings.TrimPrefix(t.Table, "main.")
+		s := w.stores[slices.IndexFunc(w.stores, func(s *store) bool { return s.name == t.Target })]
+		c, from := s.tables[name], w.db.log[pr.startedAt].tables[name]
+		switch {
+		case t.State == engine.Stopped:
+			if anyStopped = true; !pr.refused[name] && !exhausted && !superseded {
+				w.violate(unexplained, "%s of %s: %s", name, s.name, t.Error)
+			}
+		case pr.err != nil, pr.stopping, superseded, from == nil, t.State == engine.Dropped:
+		case c == nil || c.damage != "" || !w.db.matchesSince(name, c, pr.startedAt):
+			if !happened(s.causes, name, pr.started) || c != nil && !happened(s.causes, name, c.loadedAt) {
+				w.violate(inexact, "%s has ended with %s of %s older than its start, at %d", pr.name, name, s.name, pr.startedAt)
+			}
+		}
+	}
+	switch {
+	case pr.err != nil && !superseded && !exhausted && (pr.cfg.Once || !anyStopped):
+		w.violate(unexplained, "%s: %v", pr.name, pr.err)
+	case pr.err == nil && !pr.stopping && !pr.cfg.Once:
+		w.violate(unexplained, "%s has ended by itself", pr.name)
+	case pr.err == nil && !pr.stopping:
+		w.checkOnePoint(pr)
+	}
+}
+
+// checkOnePoint demands that a run with Once leaves all the tables that follow the log at one position.
+func (w *world) checkOnePoint(pr *process) {
+	for _, s := range w.stores {
+		var at int
+		for _, e := range s.record.Tables {
+			if s.owner != pr || e.State != string(engine.Paused) || w.stalling > 0 {
+				continue
+			}
+			if at = cmp.Or(at, indexOf(e.Position)); at != indexOf(e.Position) && !happened(s.causes, e.Name.Table, pr.started) {
+				w.violate(outOfStep, "%s has left %s at %d and %d", pr.name, s.name, at, indexOf(e.Position))
+			}
+		}
+	}
+}
