@@ -91,6 +91,7 @@ ORDER BY n.nspname, c.relname`
 // No function here takes a lock on a table. ATTACH PARTITION updates the row of
 // every user column in pg_attribute, so a column whose row came from the same
 // command as that of ctid shows a partition that was never attached.
+// IS TRUE keeps the planner off the index that would visit every entry for each table.
 const relationsQuery = `
 WITH RECURSIVE tree (root, oid, attached) AS (
   SELECT oid, oid, '' FROM unnest($1::oid[]) oid
@@ -118,7 +119,7 @@ LEFT JOIN LATERAL (
     AND CASE c.relreplident WHEN 'i' THEN i.indisreplident ELSE i.indisprimary END LIMIT 1) k ON true
 LEFT JOIN LATERAL (
   SELECT r.oid, ` + partialListing + ` AS partial
-  FROM pg_publication_rel r WHERE r.prrelid = c.oid AND r.prpubid = $2 LIMIT 1) l ON true,
+  FROM pg_publication_rel r WHERE r.prrelid = c.oid AND (r.prpubid = $2) IS TRUE LIMIT 1) l ON true,
 LATERAL (
   SELECT array_agg(attname::text) FILTER (WHERE attgenerated = 's') AS stored,
     array_agg(attname::text) FILTER (WHERE attgenerated = 'v') AS virtual,

@@ -54,6 +54,12 @@ func (snap *snapshot) read(ctx context.Context, t described, s *change.Schema, p
 		_ = conn.Close(abort)
 		return err
 	}
+	// The driver has not seen the transaction end, and the pool would discard the connection.
+	bounded, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	if err := conn.Ping(bounded); err != nil {
+		return err
+	}
 	return rows.flush()
 }
 

@@ -18,9 +18,11 @@ import (
 
 const (
 	// A reader that takes each message as it arrives doubles the server's work.
-	// So while changes are older than behindBy, we let the socket fill for gatherFor.
-	behindBy  = 100 * time.Millisecond
-	gatherFor = 20 * time.Millisecond
+	// So while changes are older than behindBy, we let the socket fill. That pays
+	// only if enough piles up for the server's sends to merge, which takes a busy server longer.
+	behindBy                = 100 * time.Millisecond
+	gatherFor, gatherLonger = 20 * time.Millisecond, 50 * time.Millisecond
+	gatherBytes             = 2 << 20
 )
 
 // sender is a replication connection.
@@ -163,7 +165,7 @@ func (w *sender) follow(ctx context.Context, start lsn, binary bool, idle func(l
 			return err
 		}
 		if emptied && pace.behind {
-			time.Sleep(gatherFor)
+			pace.gather()
 		} else if emptied {
 			if err := idle(lsn(w.sent.Load())); err != nil {
 				return err
@@ -212,6 +214,16 @@ func (w *sender) fill(ctx context.Context, in *wire, silence *time.Duration) (em
 type pace struct {
 	committed int64
 	behind    bool
+	gathered  int // bytes since the last pause
+}
+
+func (p *pace) gather() {
+	wait := gatherFor
+	if p.gathered < gatherBytes {
+		wait = gatherLonger
+	}
+	p.gathered = 0
+	time.Sleep(wait)
 }
 
 // drain handles the messages that have arrived.
@@ -239,6 +251,7 @@ func (w *sender) drain(in *wire, pace *pace, handle func([]byte) error) error {
 			if committed, ok := commitTime(f.rest); ok {
 				pace.committed = committed
 			}
+			pace.gathered += len(body)
 			pace.behind = pace.committed != 0 && now-pace.committed > behindBy.Microseconds()
 			if err := handle(f.rest); err != nil {
 				return err

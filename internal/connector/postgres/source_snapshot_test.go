@@ -69,6 +69,21 @@ func TestChunksOfPartitions(t *testing.T) {
 	})
 }
 
+func TestTablesShareAReaderAndLeaveNoLock(t *testing.T) {
+	eachServer(t, createT, func(f *fixture) {
+		snap, schemas := sourcetest.Snapshot(f, f.src, false, "t")
+		defer snap.Close()
+		for range 3 {
+			_, err := sourcetest.Copy(f.Context(), snap, schemas[0])
+			f.must(err)
+			f.expectQuery(`SELECT pid FROM pg_locks WHERE relation = 't'::regclass AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`)
+		}
+		if opened := snap.(*snapshot).readers.Stat().NewConnsCount(); opened != 1 {
+			f.Fatalf("%d connections were opened", opened)
+		}
+	})
+}
+
 func TestChunkCount(t *testing.T) {
 	for _, c := range [][3]int64{{0, 4, 1}, {3 << 20, 4, 1}, {100 << 20, 4, 4}, {700 << 20, 2, 6}, {1 << 40, 1, 8193}} {
 		if got := chunkCount(c[0], c[1]); got != c[2] {
