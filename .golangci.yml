@@ -62,6 +62,7 @@ linters:
           files: ["**/internal/connector/*/**", "!$test"]
           allow:
             - github.com/tailrace/tailrace/internal/change
+            - github.com/tailrace/tailrace/internal/compare
             - github.com/tailrace/tailrace/internal/connector
             - github.com/tailrace/tailrace/internal/lake
             - github.com/tailrace/tailrace/internal/relational

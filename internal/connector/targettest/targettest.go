@@ -173,6 +173,9 @@ func newColumn(r *rig) {
 }
 
 func unchangedWithoutOldRow(r *rig) {
+	if _, ok := r.Target.(connector.Forgetful); ok {
+		r.t.Skip("the target has no old rows")
+	}
 	s := Table("t", 1, Int, Text)
 	r.Load(s, inserts(s, 1, "a"))
 	txn := r.Begin()
