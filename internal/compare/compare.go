@@ -10,7 +10,6 @@ import (
 	"math/bits"
 	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
@@ -73,7 +72,7 @@ func Diff(ctx context.Context, s *change.Schema, want, have Side, scratch Scratc
 			})
 		})
 	}
-	if err := group.Wait(); err != nil || sums.cancel() {
+	if err := group.Wait(); err != nil || !sums.settle() {
 		return err
 	}
 	j := newJoin(s, Scratch{scratch.Dir, min(scratch.Memory/4, maxHeld)}, report)
@@ -97,48 +96,55 @@ func (h *hasher) hash(b *change.Batch, row int) xxh3.Uint128 {
 
 // sums holds, for each bucket, the hashes of one side's rows less the other's.
 type sums struct {
-	schema  *change.Schema
-	seed    uint64
-	buckets []struct{ hi, lo atomic.Uint64 }
+	schema *change.Schema
+	seed   uint64
+
+	mu      sync.Mutex
+	buckets []xxh3.Uint128
+	// differ has a bit for each bucket. Unlike them, it fits a processor's cache.
+	differ []uint64
 }
 
 func newSums(s *change.Schema, memory int64) *sums {
 	const bucketBytes, mostBuckets = 16, 1 << 21
-	n := min(max(1, memory/bucketBytes), mostBuckets)
-	return &sums{s, rand.Uint64(), make([]struct{ hi, lo atomic.Uint64 }, n)}
+	return &sums{schema: s, seed: rand.Uint64(), buckets: make([]xxh3.Uint128, min(max(1, memory/bucketBytes), mostBuckets))}
 }
 
-func (s *sums) bucket(identity xxh3.Uint128) uint64 {
+func (s *sums) bucket(identity xxh3.Uint128) int {
 	i, _ := bits.Mul64(identity.Hi, uint64(len(s.buckets)))
-	return i
+	return int(i)
 }
 
 func (s *sums) add(b *change.Batch, sign uint64) {
 	whole, key := hasher{columns: s.schema.All(), seed: s.seed}, hasher{columns: s.schema.Key, seed: s.seed}
+	hashes, buckets := make([]xxh3.Uint128, b.Len()), make([]int, b.Len())
 	for row := range b.Len() {
-		h := whole.hash(b, row)
-		identity := h
-		if len(key.columns) > 0 {
+		identity := whole.hash(b, row)
+		if hashes[row] = identity; len(key.columns) > 0 {
 			identity = key.hash(b, row)
 		}
-		bucket := &s.buckets[s.bucket(identity)]
-		bucket.hi.Add(sign * h.Hi)
-		bucket.lo.Add(sign * h.Lo)
+		buckets[row] = s.bucket(identity)
+	}
+	// In a loop of their own, the cache misses overlap.
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for row, i := range buckets {
+		s.buckets[i].Hi += sign * hashes[row].Hi
+		s.buckets[i].Lo += sign * hashes[row].Lo
 	}
 }
 
-func (s *sums) differs(bucket uint64) bool {
-	return s.buckets[bucket].hi.Load()|s.buckets[bucket].lo.Load() != 0
-}
-
-// cancel reports whether the two sides cancel out in every bucket.
-func (s *sums) cancel() bool {
-	for i := range s.buckets {
-		if s.differs(uint64(i)) {
-			return false
+// settle ends the summing, and reports whether any bucket differs.
+func (s *sums) settle() bool {
+	s.differ = make([]uint64, len(s.buckets)/64+1)
+	some := false
+	for i, sum := range s.buckets {
+		if sum != (xxh3.Uint128{}) {
+			s.differ[i/64] |= 1 << (i % 64)
+			some = true
 		}
 	}
-	return true
+	return some
 }
 
 // suspects narrows read to the buckets that differ, and to one goroutine at a time.
@@ -151,7 +157,7 @@ func (s *sums) suspects(read func(connector.Emit) error) func(connector.Emit) er
 			defer mu.Unlock()
 			picked.Truncate(0)
 			for row := range b.Len() {
-				if s.differs(s.bucket(identity.hash(b, row))) {
+				if i := s.bucket(identity.hash(b, row)); s.differ[i/64]>>(i%64)&1 != 0 {
 					picked.AppendRange(b, row, row+1)
 				}
 			}

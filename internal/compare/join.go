@@ -53,7 +53,7 @@ func (j *join) run(ctx context.Context, want, have func(connector.Emit) error) e
 	j.held.Truncate(0)
 	j.copies = j.copies[:0]
 	clear(j.index)
-	r := &round{join: j, identity: hasher{columns: j.schema.Identity(), seed: rand.Uint64()}, doubles: j.newSpool()}
+	r := &round{join: j, identity: hasher{columns: j.schema.Identity(), seed: rand.Uint64()}, doubles: newPart(j.schema, j.scratch)}
 	defer r.close()
 	if err := have(eachRow(ctx, r.hold)); err != nil {
 		return err
@@ -82,8 +82,8 @@ func (j *join) run(ctx context.Context, want, have func(connector.Emit) error) e
 	return nil
 }
 
-func (j *join) newSpool() *Spool {
-	return NewSpool(j.schema, Scratch{j.scratch.Dir, min(j.scratch.Memory/(2*fanOut), connector.BatchBytes/4)})
+func newPart(s *change.Schema, scratch Scratch) *Spool {
+	return NewSpool(s, Scratch{scratch.Dir, min(scratch.Memory/(2*fanOut), connector.BatchBytes/4)})
 }
 
 func eachRow(ctx context.Context, do func(*change.Batch, int) error) connector.Emit {
@@ -109,7 +109,7 @@ func (r *round) hold(b *change.Batch, row int) error {
 	case r.parts == nil && r.held.Len() > 0 && int64(r.held.Size()+entryBytes*r.held.Len()) > r.scratch.Memory:
 		r.parts = make([]struct{ want, have *Spool }, fanOut)
 		for i := range r.parts {
-			r.parts[i].want, r.parts[i].have = r.newSpool(), r.newSpool()
+			r.parts[i].want, r.parts[i].have = newPart(r.schema, r.scratch), newPart(r.schema, r.scratch)
 		}
 	}
 	if r.parts != nil {
