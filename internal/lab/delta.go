@@ -3,8 +3,10 @@ package lab
 import (
 	_ "embed"
 	"encoding/json"
+	"fmt"
 	"slices"
 	"testing"
+	"time"
 )
 
 //go:embed read_delta.py
@@ -14,7 +16,7 @@ var readDelta string
 func RequireMirror(t testing.TB, pgURL, relation, deltaDir string) {
 	t.Helper()
 	if diff := MirrorDiff(t, pgURL, relation, deltaDir); diff != "" {
-		t.Fatalf("%s differs from %s:\n%s", deltaDir, relation, diff)
+		t.Fatal(diff)
 	}
 }
 
@@ -27,12 +29,26 @@ func RequireMirror(t testing.TB, pgURL, relation, deltaDir string) {
 // date or timestamp the last or first moment of the years 1 to 9999.
 func MirrorDiff(t testing.TB, pgURL, relation, deltaDir string) string {
 	t.Helper()
+	return MirrorDiffs(t, pgURL, 0, Mirror{relation, deltaDir})
+}
+
+// Mirror is a relation and its copy.
+type Mirror struct{ Relation, DeltaDir string }
+
+// MirrorDiffs is MirrorDiff for many tables, at the cost of one start of Python.
+// Until the wait is over, it compares a table that differs again.
+func MirrorDiffs(t testing.TB, pgURL string, wait time.Duration, mirrors ...Mirror) string {
+	t.Helper()
 	var paths []string
 	for _, version := range Versions {
 		paths = append(paths, postgresPaths(version, "psql")...)
 	}
 	psql := firstInstalled(t, postgresEnv(Versions[0]), paths...)
-	return string(Python(t, readDelta, "diff", deltaDir, psql, pgURL, relation))
+	args := []string{"diff", psql, pgURL, fmt.Sprint(wait.Seconds())}
+	for _, m := range mirrors {
+		args = append(args, m.Relation, m.DeltaDir)
+	}
+	return string(Python(t, readDelta, args...))
 }
 
 // DeltaRows runs a query in deltalake, which sees the table as t. It returns

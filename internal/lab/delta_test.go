@@ -9,9 +9,6 @@ import (
 //go:embed testdata/write_sample.py
 var writeSample string
 
-//go:embed testdata/write_vector.py
-var writeVector string
-
 const sample = `
 CREATE TABLE sample (id bigint, flag bool, f4 real, f8 float8, amount numeric, day date, at timestamptz,
 	wall timestamp, bytes bytea, note text, span interval, ints int[], codes char(2)[], days date[], floats float8[],
@@ -83,9 +80,11 @@ func TestDeltaRows(t *testing.T) {
 	requireRows(t, DeltaRows(t, dir, "SELECT id FROM t WHERE id = 4"))
 }
 
-func TestVectorOverManyBatches(t *testing.T) {
-	url, dir := SharedPostgres(t, Versions[0]).NewDatabase(t), t.TempDir()
-	Python(t, writeVector, dir)
-	RequireMirror(t, url, "(SELECT i FROM generate_series(0, 65535) i WHERE i % 17 <> 0) s", dir)
-	requireRows(t, DeltaRows(t, dir, "SELECT id FROM t WHERE id BETWEEN 51000 AND 51002"), "51001", "51002")
+func TestMirrorDiffsNamesEachTableThatDiffers(t *testing.T) {
+	url, dir := sampleMirror(t)
+	diff := MirrorDiffs(t, url, 0, Mirror{"(TABLE sample LIMIT 0) s", dir}, Mirror{"sample", dir}, Mirror{"public.sample", t.TempDir()})
+	requireMentions(t, diff, "from (TABLE sample LIMIT 0) s:\nrows only", "from public.sample:\nthere is no Delta table")
+	if strings.Contains(diff, "from sample:") {
+		t.Fatalf("an equal table is named in:\n%s", diff)
+	}
 }

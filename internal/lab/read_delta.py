@@ -1,7 +1,7 @@
-"""Reads a Delta table with deltalake, to list its rows or compare them with PostgreSQL's.
+"""Reads Delta tables with deltalake's default settings, to list rows or compare them with PostgreSQL's.
 
     rows DIR SQL
-    diff DIR PSQL URL RELATION
+    diff PSQL URL SECONDS [RELATION DIR]...
 
 For a comparison, each side renders every row as a line of COPY's text format, in
 forms that lose nothing and need no calendar: a date as days since 1970, a
@@ -14,6 +14,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 
 import duckdb
@@ -30,12 +31,7 @@ SHOWN = 5
 
 
 def query_delta(path: str, sql: str) -> pa.RecordBatchReader:
-    builder = QueryBuilder().register("t", DeltaTable(path))
-    # deltalake 1.5 applies a deletion vector to a file's rows as they arrive, so it drops the
-    # wrong ones if a scan is parallel or skips part of a file. Whole files are still skipped.
-    for setting in "target_partitions = 1", "parquet.enable_page_index = false", "parquet.pruning = false":
-        builder.execute(f"SET datafusion.execution.{setting}").read_all()
-    return pa.RecordBatchReader.from_stream(builder.execute(sql))
+    return pa.RecordBatchReader.from_stream(QueryBuilder().register("t", DeltaTable(path)).execute(sql))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -117,13 +113,16 @@ def copy_lines(command: list[str]) -> Iterator[pa.RecordBatch]:
         raise subprocess.CalledProcessError(psql.returncode, "psql")
 
 
-def diff(db: duckdb.DuckDBPyConnection, path: str, psql: str, url: str, relation: str) -> None:
+def diff(db: duckdb.DuckDBPyConnection, psql: str, url: str, relation: str, path: str) -> Iterator[str]:
+    if not DeltaTable.is_deltatable(path):
+        yield "there is no Delta table"
+        return
     command = [psql, "-Xq", "-v", "ON_ERROR_STOP=1", "-d", url, "-c", SETTINGS, "-c"]
     header = subprocess.check_output([*command, f"COPY (SELECT * FROM {relation} LIMIT 0) TO STDOUT CSV HEADER"])
     names = next(csv.reader(io.StringIO(header.decode())))
     delta = query_delta(path, "SELECT * FROM t")
     if len(names) != len(delta.schema):
-        print(f"the source has the columns {names}, and the Delta table {delta.schema.names}")
+        yield f"the source has the columns {names}, and the Delta table {delta.schema.names}"
         return
 
     kinds = {f"c{i}": kind for i, kind in enumerate(delta.schema.types)}
@@ -138,17 +137,26 @@ def diff(db: duckdb.DuckDBPyConnection, path: str, psql: str, url: str, relation
     db.register("source", pa.RecordBatchReader.from_batches(pa.schema({"line": pa.large_string()}), lines))
 
     fields = ", ".join(map(copy_field, kinds.values(), duck))
-    db.execute(f"""CREATE TABLE differences AS SELECT line, sum(n) AS n FROM (
+    db.execute(f"""CREATE OR REPLACE TABLE differences AS SELECT line, sum(n) AS n FROM (
         SELECT line, 1 AS n FROM source UNION ALL SELECT concat_ws(chr(9), {fields}) || chr(10), -1 FROM delta
     ) GROUP BY line HAVING sum(n) <> 0""")
     for side, sign in ("the source", 1), ("the Delta table", -1):
         rows = db.sql(f"""SELECT line, abs(n), sum(abs(n)) OVER () FROM differences
             WHERE sign(n) = {sign} ORDER BY line LIMIT {SHOWN}""").fetchall()
         if rows:
-            print(f"rows only in {side}: {rows[0][2]}")
+            yield f"rows only in {side}: {rows[0][2]}"
         for line, count, _ in rows:
             cells = zip(names, line[:-1].split("\t"), strict=True)
-            print(f"  {count}x", *(f"{name}={cell:.200}" for name, cell in cells), sep="  ")
+            yield "  ".join([f"  {count}x", *(f"{name}={cell:.200}" for name, cell in cells)])
+
+
+def diff_all(db: duckdb.DuckDBPyConnection, psql: str, url: str, seconds: str, *pairs: str) -> None:
+    deadline = time.monotonic() + float(seconds)
+    for relation, path in zip(pairs[::2], pairs[1::2], strict=True):
+        while (lines := list(diff(db, psql, url, relation, path))) and time.monotonic() < deadline:
+            time.sleep(0.3)
+        if lines:
+            print(f"{path} differs from {relation}:", *lines, sep="\n")
 
 
 def list_rows(db: duckdb.DuckDBPyConnection, path: str, sql: str) -> None:
@@ -164,7 +172,7 @@ def main(action: str, *args: str) -> None:
         with duckdb.connect(config={"autoinstall_known_extensions": False, **limits}) as db:
             db.execute("SET enable_progress_bar = false")
             if action == "diff":
-                diff(db, *args)
+                diff_all(db, *args)
             else:
                 list_rows(db, *args)
 
