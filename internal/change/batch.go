@@ -45,6 +45,11 @@ type Origin struct {
 	Ordinal int64
 }
 
+// From returns the origin for a batch in which this one's rows from row on start at start.
+func (o Origin) From(row, start int) Origin {
+	return Origin{Row: start, Txn: o.Txn, Ordinal: o.Ordinal + int64(row-o.Row)}
+}
+
 // Txn describes a source transaction.
 type Txn struct {
 	// At is its place in the log. A position covers it unless that position is Before At.

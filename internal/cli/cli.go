@@ -86,7 +86,7 @@ func (a *app) root() *cobra.Command {
 	root.PersistentFlags().StringVar(&memory, "memory", "256MiB", "the `SIZE` of the memory budget")
 	root.SetFlagErrorFunc(flagError)
 	root.AddCommand(a.demoCommand(), a.runCommand(), a.initCommand(), a.checkCommand(),
-		a.statusCommand(), a.removeCommand(), a.connectorsCommand())
+		a.statusCommand(), a.resyncCommand(), a.removeCommand(), a.connectorsCommand())
 	return root
 }
 

@@ -81,6 +81,8 @@ type Entry struct {
 	State    string          `json:"state"`
 	// Reload says why the table needs a load of a later generation.
 	Reload string `json:"reload,omitempty"`
+	// Resync is set by the user: the table is to be loaded unless it has reached that generation.
+	Resync int64  `json:"resync,omitempty"`
 	Error  string `json:"error,omitempty"`
 	Fix    string `json:"fix,omitempty"`
 }

@@ -32,6 +32,8 @@ type Kind struct {
 	Schemes []string
 	// Settings names the connector's own settings.
 	Settings []string
+	// HasChangeFeed is set if its targets honour Config.ChangeFeed.
+	HasChangeFeed bool
 	// Abilities and TestedOn are shown by `tailrace connectors`.
 	Abilities string
 	TestedOn  string

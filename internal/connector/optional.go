@@ -19,11 +19,15 @@ type Finder interface {
 	Scan(ctx context.Context, s *change.Schema, emit Emit) error
 }
 
-// Journal is a Target in which tables keep the past, which a reload cannot bring
-// back. Such a table stops where a mirror would reload, until the user resyncs
-// it; it holds on to the log while stopped; and its loads are never resumed.
-// Replace then records how the staged rows differ from the current ones, and erases nothing.
+// Journal is a Target in which some tables record changes, and not only the
+// current rows. In such a table, Replace records how the staged rows differ
+// from the current ones, and erases nothing.
 type Journal interface {
+	// Mirrors reports whether a table is a plain one after all. The loads of the others are never resumed.
+	Mirrors(table change.Name) bool
+	// KeepsPast reports whether a table holds what a reload cannot bring back.
+	// It stops where a mirror would reload, until the user resyncs it, and it
+	// holds on to the log while stopped.
 	KeepsPast(table change.Name) bool
 }
 

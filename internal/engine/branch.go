@@ -41,6 +41,8 @@ type branch struct {
 	dead error
 	// letGo is set while the target is down and retains the log no more.
 	letGo bool
+	// alarmedAt is when the user was last told that it cannot.
+	alarmedAt time.Time
 }
 
 // tend does a round's work on the target: it claims it, inspects its tables, and saves its record.
@@ -202,6 +204,8 @@ func (b *branch) watch(ctx context.Context, lanes []*lane) {
 	var suspects []*lane
 	for i, l := range lanes {
 		switch c := copies[i]; {
+		case l.resyncing():
+			suspects = append(suspects, l)
 		case isPassing(errs[i]):
 		case errs[i] != nil, c.Damage != "", c.Checkpoint == nil, c.Checkpoint.Commits < commits[i]:
 			suspects = append(suspects, l)

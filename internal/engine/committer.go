@@ -97,17 +97,13 @@ func (c *committer) apply(m message, w *write) error {
 	if err := c.begin(); err != nil {
 		return err
 	}
-	if m.kind == truncate {
-		w.changes++
-		return ofTarget(c.txn.Replace(c.ctx, w.schema, nil))
-	}
 	for _, op := range m.batch.Ops {
 		if op != change.Before {
 			w.changes++
 		}
 	}
-	if m.seat.lane.partial() {
-		return c.p.writePartial(c.ctx, c.txn, m.batch, m.position)
+	if _, forgetful := c.branch.Target.(connector.Forgetful); forgetful || m.seat.lane.partial() {
+		return c.writeWhole(m.seat.lane, m.batch)
 	}
 	return ofTarget(c.txn.Write(c.ctx, m.batch))
 }

@@ -57,12 +57,12 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 	if table.Fault != nil {
 		return 0, table.Fault
 	}
-	schema, err := p.shape(table.Schema, l.text)
+	schema, err := l.branch.shape(table.Schema, l.text)
 	if err != nil {
 		return 0, err
 	}
 	p.mu.Lock()
-	first := l.schema == nil
+	first, resyncing := l.schema == nil, l.resyncing()
 	l.view = view{table: table, seen: c.readAt, schema: schema}
 	checkpoint, floor, begun := l.copy.Checkpoint, p.floor, !l.branch.record.Position.IsZero()
 	p.mu.Unlock()
@@ -75,6 +75,8 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 
 	reason := l.reload
 	switch {
+	case resyncing:
+		reason = resyncReason
 	case reason != "":
 	case l.copy.Damage != "":
 		reason = l.copy.Damage
@@ -91,7 +93,11 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 			return toLog, err
 		}
 	}
-	if checkpoint != nil || l.version.Commits > 0 || l.copy.Damage != "" {
+	if checkpoint != nil || l.commits > 0 || l.copy.Damage != "" {
+		if l.keepsPast() && !resyncing {
+			return 0, change.Faultf(change.StopTable, "the copy needs a reload, which cannot bring back the changes in between: %s", reason).
+				WithFix("to go on from the source's present rows, run `tailrace resync` on the pipeline with --table %s", l.name)
+		}
 		l.branch.log.Warn("reloading", l.attr(), slog.String("reason", reason))
 	}
 	p.mu.Lock()

@@ -103,7 +103,7 @@ func (r *reader) reconcile(s *seat, c *catalog) {
 		r.unseat(s, errLookAgain)
 		return
 	}
-	schema, err := p.shape(table.Schema, s.text)
+	schema, err := l.branch.shape(table.Schema, s.text)
 	var reason string
 	if err == nil {
 		reason, err = p.drift(r.ctx, s.schema, schema)

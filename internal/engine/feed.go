@@ -15,12 +15,11 @@ import (
 type messageKind uint8
 
 const (
-	join     messageKind = iota // seat
-	reshape                     // seat, view
-	rows                        // seat, batch, position: that of the last transaction in it
-	truncate                    // seat
-	leave                       // seat, err
-	mark                        // position, asOf: a transaction ends here
+	join    messageKind = iota // seat
+	reshape                    // seat, view
+	rows                       // seat, batch
+	leave                      // seat, err
+	mark                       // position, asOf: a transaction ends here
 )
 
 // message is what a reader tells a committer.
@@ -108,7 +107,7 @@ func (f *feed) push(m message) {
 	switch m.kind {
 	case rows:
 		m.cost = min(f.limit, messageCost+int64(m.batch.Size()))
-	case truncate, mark:
+	case mark:
 		m.cost = messageCost
 	default: // the number of tables bounds these
 	}

@@ -23,6 +23,8 @@ type fill struct {
 	resumed bool
 	// digested is set if a load that finds the same rows again is to make no commit.
 	digested bool
+	// forced is set if the user has asked for the load, so that it commits regardless.
+	forced bool
 
 	// ctx ends when the run stops or the target hangs, and calls only with the latter.
 	ctx, calls context.Context
@@ -49,7 +51,7 @@ func (p *Pipeline) newFill(snapshot connector.Snapshot, table connector.Table, l
 	} else if !cut.IsZero() && (table.Capture == connector.ByReload || !table.Equal(l.table.Schema)) {
 		return nil, errLookAgain // the log may not be set up for it
 	}
-	schema, err := p.shape(table.Schema, l.text)
+	schema, err := l.branch.shape(table.Schema, l.text)
 	if err != nil {
 		return nil, err
 	}
@@ -58,6 +60,7 @@ func (p *Pipeline) newFill(snapshot connector.Snapshot, table connector.Table, l
 		load: connector.Load{Schema: schema, Cut: cut}, recordedAt: time.Now(),
 	}
 	p.mu.Lock()
+	f.forced = l.resyncing()
 	var earlier *connector.Load
 	if c := l.copy.Checkpoint; c != nil && c.Load != nil {
 		earlier = c.Load
@@ -87,7 +90,9 @@ func (f *fill) begin() {
 }
 
 // resumable reports whether rows that change before a later snapshot can be found and read again.
-func (f *fill) resumable() bool { return !f.load.Cut.IsZero() && len(f.load.Schema.Key) > 0 }
+func (f *fill) resumable() bool {
+	return !f.load.Cut.IsZero() && len(f.load.Schema.Key) > 0 && f.lane.mirrors()
+}
 
 // failed notes err, and reports whether the fill has failed.
 func (f *fill) failed(err error) bool {
@@ -134,7 +139,7 @@ func (f *fill) recordProgress(load *connector.Load) error {
 // finish swaps the staged rows in.
 func (f *fill) finish() error {
 	l, schema := f.lane, f.load.Schema
-	if c := l.copy.Checkpoint; f.digested && c != nil && c.Digest == f.digest && c.Digest.Rows == l.copy.Rows &&
+	if c := l.copy.Checkpoint; f.digested && !f.forced && c != nil && c.Digest == f.digest && c.Digest.Rows == l.copy.Rows &&
 		c.Schema.SameShape(schema) && c.Position.IsZero() && c.Load == nil && l.copy.Damage == "" {
 		f.discard(f.load.Staged)
 		f.p.mu.Lock()
@@ -144,7 +149,9 @@ func (f *fill) finish() error {
 	}
 	step := l.next()
 	next := step.Next
-	next.Generation++
+	f.p.mu.Lock()
+	next.Generation = max(next.Generation+1, l.resync)
+	f.p.mu.Unlock()
 	next.Schema, next.Position, next.AsOf, next.Digest, next.Load, next.Partial = schema, f.snapshot.Cut(), f.asOf, f.digest, nil, false
 	err := f.commit(step, len(f.load.Staged), func(txn connector.Txn) error {
 		if err := txn.Replace(f.ctx, schema, f.load.Staged); err != nil || !f.resumed {

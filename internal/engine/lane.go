@@ -52,6 +52,8 @@ type lane struct {
 	commits int64
 	// reload says why the table needs a load that starts from nothing.
 	reload string
+	// resync is the generation that the user has asked for.
+	resync int64
 	// cut is where the load under way needs the log from.
 	cut change.Position
 	// letGo is set once a lane that cannot advance retains the log no more.
@@ -110,24 +112,46 @@ func (l *lane) committed(c *connector.Checkpoint) {
 }
 
 // shape returns a discovered schema in the types of a copy that keeps some columns as text.
-func (p *Pipeline) shape(s *change.Schema, text []string) (*change.Schema, error) {
-	shaped, err := p.cfg.Rules.Shape(s)
+func (b *branch) shape(s *change.Schema, text []string) (*change.Schema, error) {
+	shaped, err := b.p.cfg.Rules.Shape(s)
 	if err != nil {
 		return nil, &change.Fault{Class: change.StopTable, Err: err, Fix: change.FixOf(err)}
 	}
-	if len(text) == 0 {
+	chosen := shaped
+	if chooser, ok := b.Target.(connector.Chooser); ok {
+		chosen = chooser.ChooseTypes(shaped)
+	}
+	if len(text) == 0 && chosen == shaped {
 		return shaped, nil
 	}
 	out := *shaped
 	out.Columns = slices.Clone(out.Columns)
 	for i, c := range out.Columns {
-		// A type that the user has chosen since stands.
-		if slices.Contains(text, c.Name) && c.Type.Equal(s.Columns[i].Type) {
+		switch {
+		case !c.Type.Equal(s.Columns[i].Type): // the user's choice stands
+		case slices.Contains(text, c.Name):
 			out.Columns[i].Type = change.Type{Kind: change.String}
+		default:
+			out.Columns[i].Type = chosen.Columns[i].Type
 		}
 	}
 	return &out, nil
 }
+
+// keepsPast reports whether a reload cannot stand in for changes that the copy has missed.
+func (l *lane) keepsPast() bool {
+	journal, ok := l.branch.Target.(connector.Journal)
+	return ok && journal.KeepsPast(l.name)
+}
+
+// mirrors reports whether the copy is plain rows, which can be corrected without a trace.
+func (l *lane) mirrors() bool {
+	journal, ok := l.branch.Target.(connector.Journal)
+	return !ok || journal.Mirrors(l.name)
+}
+
+// resyncing reports whether the user has asked for a load that has not finished.
+func (l *lane) resyncing() bool { return l.version.Generation < l.resync }
 
 // need returns the position from which the lane needs the log, or zero if that is not known yet.
 func (l *lane) need() change.Position { return change.Later(l.position, l.cut) }
@@ -135,7 +159,7 @@ func (l *lane) need() change.Position { return change.Later(l.position, l.cut) }
 // retains reports whether the lane keeps the source from discarding its log.
 func (l *lane) retains() bool {
 	// After a passing error the target may hold more than we know of.
-	if l.state == Stopped && !isPassing(l.err) && (l.reload != "" || l.need().Before(l.branch.p.floor)) {
+	if l.state == Stopped && !isPassing(l.err) && (l.reload != "" && (!l.keepsPast() || l.position.IsZero()) || l.need().Before(l.branch.p.floor)) {
 		return false // it will start afresh anyway
 	}
 	return l.state != Dropped && !l.letGo && l.table.Capture != connector.ByReload
@@ -149,6 +173,9 @@ func (l *lane) partial() bool {
 
 func (l *lane) entry() connector.Entry {
 	e := connector.Entry{Name: l.name, Version: l.version, Position: l.position, AsOf: l.asOf, State: string(l.state), Reload: l.reload}
+	if l.resyncing() {
+		e.Resync = l.resync
+	}
 	if l.err != nil {
 		e.Error, e.Fix = l.err.Error(), change.FixOf(l.err)
 	}

@@ -153,6 +153,7 @@ func (p *Pipeline) copyChunk(snapshot connector.Snapshot, chunk connector.Chunk,
 			if rows += int64(b.Len()); group[0].digested {
 				digest.Add(b)
 			}
+			b.Origins = append(b.Origins[:0], change.Origin{Txn: change.Txn{At: snapshot.Cut(), Time: group[0].asOf}})
 			return each(func(i int, f *fill) error {
 				f.lane.loaded.Add(int64(b.Len()))
 				return ofTarget(stagers[i].Write(f.ctx, b))

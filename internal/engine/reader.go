@@ -36,9 +36,10 @@ type reader struct {
 	// buffered is the size of the seats' batches.
 	buffered int
 
-	// at is the open transaction. Everything up to through has been read, and the source had that at asOf.
-	at, through change.Position
-	asOf        time.Time
+	// txn is the open transaction. Everything up to through has been read, and the source had that at asOf.
+	txn     change.Txn
+	through change.Position
+	asOf    time.Time
 	// Up to replay the reader goes over old ground for lanes that have no other way
 	// to catch up, and so waits for every target.
 	replay change.Position
@@ -61,6 +62,8 @@ type seat struct {
 
 	batch *change.Batch
 	size  int
+	// next is the origin that a further row of the last batch's last transaction would have.
+	next change.Origin
 	// filling is set while the feed lists the seat, and busy if its last batch was large.
 	filling, busy bool
 	// gone is set, by either side, once the seat wants no more changes.
@@ -144,7 +147,7 @@ func (r *reader) pause(ctx context.Context) (resume func(), ok bool) {
 
 // Begin implements connector.Sink.
 func (r *reader) Begin(txn change.Txn) error {
-	r.at, r.asOf = txn.At, txn.Time
+	r.txn, r.asOf = txn, txn.Time
 	return nil
 }
 
@@ -155,7 +158,7 @@ func (r *reader) wanting(table string) iter.Seq[*seat] {
 		for _, s := range seats {
 			if s.gone.Load() {
 				gone = true
-			} else if s.from.Before(r.at) && !yield(s) {
+			} else if s.from.Before(r.txn.At) && !yield(s) {
 				return
 			}
 		}
@@ -183,6 +186,7 @@ func (r *reader) Batches(table string) ([]*change.Batch, error) {
 		if s.batch == nil {
 			s.open()
 		}
+		s.enter(r.txn)
 		r.batches = append(r.batches, s.batch)
 	}
 	return r.batches, nil
@@ -201,13 +205,23 @@ func (s *seat) open() {
 	}
 }
 
+// enter notes the transaction that the batch's next row comes from.
+func (s *seat) enter(txn change.Txn) {
+	b := s.batch
+	if n := len(b.Origins); n == 0 && s.next.At == txn.At {
+		b.Origins = append(b.Origins, s.next)
+	} else if n == 0 || b.Origins[n-1].At != txn.At {
+		b.Origins = append(b.Origins, change.Origin{Row: b.Len(), Txn: txn})
+	}
+}
+
 // send passes a seat's batch on.
 func (r *reader) send(s *seat) {
 	b := s.batch
 	r.buffered, s.size, s.batch = r.buffered-s.size, 0, nil
 	if b != nil && b.Len() > 0 && !s.gone.Load() {
-		s.busy = isLarge(b)
-		s.feed.push(message{kind: rows, seat: s, batch: b, position: r.at})
+		s.busy, s.next = isLarge(b), b.Origins[len(b.Origins)-1].From(b.Len(), 0)
+		s.feed.push(message{kind: rows, seat: s, batch: b})
 	}
 }
 
@@ -223,7 +237,13 @@ func (r *reader) sendAll(f *feed) {
 func (r *reader) Truncate(table string) error {
 	for s := range r.wanting(table) {
 		r.send(s)
-		s.feed.push(message{kind: truncate, seat: s})
+		s.open()
+		s.enter(r.txn)
+		for c := range s.batch.Columns {
+			s.batch.Columns[c].AppendEmpty(change.Null)
+		}
+		s.batch.Ops = append(s.batch.Ops, change.Truncate)
+		r.send(s)
 	}
 	return nil
 }

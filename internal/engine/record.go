@@ -83,7 +83,7 @@ func (b *branch) restore(stored *connector.Record, c *catalog) {
 		if !b.p.cfg.Rules.Selects(e.Name) {
 			continue
 		}
-		l := &lane{branch: b, name: e.Name, state: Pending, view: view{table: c.tables[e.Name]}, version: e.Version, position: e.Position, asOf: e.AsOf, reload: e.Reload}
+		l := &lane{branch: b, name: e.Name, state: Pending, view: view{table: c.tables[e.Name]}, version: e.Version, position: e.Position, asOf: e.AsOf, reload: e.Reload, resync: e.Resync}
 		if State(e.State) == Dropped {
 			l.phase, l.state = resting, Dropped
 		}
@@ -112,7 +112,7 @@ func (b *branch) save(ctx context.Context, last bool) error {
 	next, saved, age := b.draft(), b.record, time.Since(b.savedAt)
 	b.p.mu.Unlock()
 	sameStates := slices.EqualFunc(next.Tables, saved.Tables, func(x, y connector.Entry) bool {
-		return x.Name == y.Name && x.State == y.State && x.Reload == y.Reload && x.Error == y.Error
+		return x.Name == y.Name && x.State == y.State && x.Reload == y.Reload && x.Error == y.Error && x.Resync == y.Resync
 	})
 	moved := next.Position != saved.Position || !slices.EqualFunc(next.Tables, saved.Tables, func(x, y connector.Entry) bool {
 		return x.Version == y.Version && x.Position == y.Position
@@ -124,7 +124,10 @@ func (b *branch) save(ctx context.Context, last bool) error {
 	err := b.Target.SaveRecord(ctx, &next)
 	if errors.Is(err, connector.ErrConflict) {
 		if next.Serial, err = b.storedSerial(ctx); err == nil {
-			next.Serial++
+			b.p.mu.Lock()
+			b.record.Serial = next.Serial
+			next = b.draft()
+			b.p.mu.Unlock()
 			err = b.Target.SaveRecord(ctx, &next)
 		}
 	}
@@ -138,7 +141,8 @@ func (b *branch) save(ctx context.Context, last bool) error {
 }
 
 // storedSerial fails if the record is another run's. It may differ from the one
-// that we saved and still be ours to replace: a reply was lost, or the target was restored.
+// that we saved and still be ours to replace: a reply was lost, the target was
+// restored, or the user has asked for a resync.
 func (b *branch) storedSerial(ctx context.Context) (int64, error) {
 	stored, err := b.Target.Record(ctx)
 	if err != nil || stored == nil {
@@ -147,5 +151,6 @@ func (b *branch) storedSerial(ctx context.Context) (int64, error) {
 	if stored.Run != b.p.id && stored.Epoch >= b.epoch {
 		return 0, errSuperseded
 	}
+	b.takeRequests(stored)
 	return stored.Serial, nil
 }

@@ -104,6 +104,8 @@ func (b *branch) survey(ctx context.Context, c *catalog) error {
 		}
 		checkpoint := l.copy.Checkpoint
 		switch {
+		case l.resyncing() && l.state != Loading && l.state != Dropped:
+			l.state, l.err, l.reload = Pending, nil, resyncReason
 		case l.state == Stopped, l.state == Dropped:
 		case checkpoint != nil && checkpoint.Load != nil:
 			l.state = Loading

@@ -24,17 +24,6 @@ func (p *Pipeline) snapshotCovering(ctx context.Context, names []change.Name, po
 	}
 }
 
-// reread makes the rows with the keys of deletes equal to those in the snapshot.
-func reread(ctx context.Context, snapshot connector.Snapshot, txn connector.Txn, deletes *change.Batch) error {
-	write := func(b *change.Batch) error { return ofTarget(txn.Write(ctx, b)) }
-	if deletes.Len() == 0 {
-		return nil
-	} else if err := write(deletes); err != nil {
-		return err
-	}
-	return snapshot.Lookup(ctx, deletes, write)
-}
-
 // mend brings a load that was resumed to the snapshot's point in time. Its
 // chunks come from several snapshots since first, so a row that changed in
 // between may be stale, missing or doubled, and replaying the changes could give
@@ -70,7 +59,13 @@ func (m *mender) flush() error {
 		m.keys.AppendDelete(changes, row)
 	}
 	changes.Reshape(changes.Schema)
-	return reread(m.ctx, m.snapshot, m.txn, m.keys)
+	write := func(b *change.Batch) error { return ofTarget(m.txn.Write(m.ctx, b)) }
+	if m.keys.Len() == 0 {
+		return nil
+	} else if err := write(m.keys); err != nil {
+		return err
+	}
+	return m.snapshot.Lookup(m.ctx, m.keys, write)
 }
 
 func (m *mender) Begin(txn change.Txn) error {
@@ -109,34 +104,4 @@ func (m *mender) Idle(through change.Position) error {
 		return nil
 	}
 	return errCaughtUp
-}
-
-// writePartial applies changes to a copy that may lack the old rows. A row with
-// Unchanged cells is read from the source as it is now; the changes that follow
-// it in the log leave the same result. The batch's last transaction is at.
-func (p *Pipeline) writePartial(ctx context.Context, txn connector.Txn, b *change.Batch, at change.Position) error {
-	whole, keys := change.NewBatch(b.Schema), change.NewBatch(b.Schema)
-	for row := range b.Len() {
-		switch {
-		case b.Ops[row] == change.Update && b.HasUnchanged(row):
-			whole.AppendDelete(b, row)
-			keys.AppendDelete(b, row)
-		case b.Ops[row] == change.Before && b.HasUnchanged(row+1):
-			whole.AppendDelete(b, row)
-		default:
-			whole.AppendRange(b, row, row+1)
-		}
-	}
-	if err := txn.Write(ctx, whole); err != nil || keys.Len() == 0 {
-		return ofTarget(err)
-	}
-	snapshot, err := p.snapshotCovering(ctx, []change.Name{b.Schema.Name}, at)
-	if err != nil {
-		return err
-	}
-	defer snapshot.Close()
-	if now := snapshot.Tables(); len(now) == 0 || now[0].ID != b.Schema.ID {
-		return errLookAgain
-	}
-	return reread(ctx, snapshot, txn, keys)
 }

@@ -2,7 +2,10 @@ package engine
 
 import (
 	"context"
+	"log/slog"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -156,23 +159,43 @@ func (p *Pipeline) measureBacklog(ctx context.Context) error {
 	if p.backlog = backlog; backlog.Bytes <= p.cfg.HoldLog || p.floor.IsZero() || p.ctx.Err() != nil {
 		return nil
 	}
-	const msg = "the retained log has outgrown hold_log; letting go of it, which will cost a reload"
 	flowing := p.anyLane(func(l *lane) bool { return l.state == Streaming })
 	for _, b := range p.branches {
 		if b.dead != nil || b.setback.stuck() {
 			if !b.letGo && !p.floor.Before(b.record.Position) && slices.ContainsFunc(p.branches, (*branch).up) {
-				b.letGo = true
-				b.log.Warn(msg)
+				b.letGo = b.mayLetGo(p.tableNames())
 			}
 			continue
 		}
 		for _, l := range b.lanes {
 			stuck := l.state == Stopped || l.stuck() && flowing
 			if stuck && l.retains() && !p.floor.Before(l.need()) {
-				l.letGo = true
-				b.log.Warn(msg, l.attr())
+				l.letGo = b.mayLetGo([]change.Name{l.name}, l.attr())
 			}
 		}
 	}
 	return nil
+}
+
+// mayLetGo reports whether a reload can make up for the log, and tells the user either way.
+func (b *branch) mayLetGo(tables []change.Name, attrs ...slog.Attr) bool {
+	const outgrown = "the retained log has outgrown hold_log"
+	if journal, ok := b.Target.(connector.Journal); ok && slices.ContainsFunc(tables, journal.KeepsPast) {
+		if time.Since(b.alarmedAt) > time.Minute {
+			b.alarmedAt = time.Now()
+			b.log.LogAttrs(b.p.ctx, slog.LevelError, outgrown+", and goes on growing, because this copy keeps the past",
+				append(attrs, slog.String("fix", "mend what stopped it, resync it, or take it out of the pipeline"))...)
+		}
+		return false
+	}
+	b.log.LogAttrs(b.p.ctx, slog.LevelWarn, outgrown+"; letting go of it, which will cost a reload", attrs...)
+	return true
+}
+
+// tableNames returns the tables of all targets, since one that has never answered has no lanes.
+func (p *Pipeline) tableNames() (names []change.Name) {
+	for _, b := range p.branches {
+		names = slices.AppendSeq(names, maps.Keys(b.lanes))
+	}
+	return names
 }

@@ -80,7 +80,7 @@ func (p *Pipeline) releaseLocked(err error, lanes ...*lane) {
 			retrying = append(retrying, l)
 		default:
 			l.phase, l.state, l.err = resting, Stopped, err
-			if class == change.BadValue {
+			if class == change.BadValue && !l.keepsPast() {
 				// The log would only bring the same value again.
 				l.reload = "it had stopped at a value that did not fit"
 			}

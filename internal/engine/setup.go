@@ -21,14 +21,17 @@ func Check(ctx context.Context, cfg Config) ([]connector.Finding, error) {
 	if add(nil, sourceErr); sourceErr == nil {
 		add(cfg.Source.Check(ctx, c.list, cfg.Load != Initial))
 	}
-	var schemas []*change.Schema
 	for _, t := range c.list {
-		s, err := cfg.Rules.Shape(t.Schema)
-		if add(nil, err); err == nil {
-			schemas = append(schemas, s)
-		}
+		_, err := cfg.Rules.Shape(t.Schema)
+		add(nil, err)
 	}
 	for _, b := range New(cfg).branches {
+		var schemas []*change.Schema
+		for _, t := range c.list {
+			if s, err := b.shape(t.Schema, nil); err == nil {
+				schemas = append(schemas, s)
+			}
+		}
 		add(b.Target.Check(ctx, schemas))
 		// A record that cannot be read has just been reported.
 		if stored, err := b.Target.Record(ctx); err == nil && stored != nil && sourceErr == nil {
@@ -63,7 +66,7 @@ func retire(ctx context.Context, target connector.Target) error {
 		}
 		r.Serial, r.Epoch, r.Run, r.Position = r.Serial+1, r.Epoch+1, "", change.Position{}
 		for i, e := range r.Tables {
-			r.Tables[i] = connector.Entry{Name: e.Name, Version: e.Version, AsOf: e.AsOf, State: string(Pending), Reload: "the pipeline was removed"}
+			r.Tables[i] = connector.Entry{Name: e.Name, Version: e.Version, AsOf: e.AsOf, Resync: e.Resync, State: string(Pending), Reload: "the pipeline was removed"}
 			if State(e.State) == Dropped {
 				r.Tables[i].State = e.State
 			}

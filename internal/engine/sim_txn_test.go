@@ -93,6 +93,10 @@ func (w *work) apply(b *change.Batch) error {
 	}
 	var old []string
 	for i, op := range b.Ops {
+		if op == change.Truncate {
+			w.rows = nil
+			continue
+		}
 		cells := cellsOf(b, i)
 		if op == change.Delete || op == change.Before {
 			old = take(cells)
