@@ -98,6 +98,17 @@ linters:
           deny:
             - pkg: github.com/tailrace/tailrace/
               desc: shape imports only change and spec
+        modes:
+          list-mode: lax
+          files: ["**/internal/mode/**", "**/internal/compare/**", "!$test"]
+          allow:
+            - github.com/tailrace/tailrace/internal/change
+            - github.com/tailrace/tailrace/internal/compare
+            - github.com/tailrace/tailrace/internal/connector$
+            - github.com/tailrace/tailrace/internal/spec
+          deny:
+            - pkg: github.com/tailrace/tailrace/
+              desc: mode and compare import the contracts, never a system
         engine:
           list-mode: lax
           files: ["**/internal/engine/**", "!$test"]
@@ -116,6 +127,7 @@ linters:
             - github.com/tailrace/tailrace/internal/connector$
             - github.com/tailrace/tailrace/internal/demo
             - github.com/tailrace/tailrace/internal/engine
+            - github.com/tailrace/tailrace/internal/mode
             - github.com/tailrace/tailrace/internal/shape
             - github.com/tailrace/tailrace/internal/spec
           deny:

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/mode"
 	"github.com/tailrace/tailrace/internal/spec"
 )
 
@@ -26,6 +27,8 @@ type definition struct {
 	file string
 	// named is set if the user chose the name.
 	named bool
+	// otherMode is what the command does about a table that was written in another mode.
+	otherMode mode.Policy
 	// kinds and addresses hold the source's and then each target's.
 	kinds     []connector.Kind
 	addresses []string
@@ -34,7 +37,7 @@ type definition struct {
 // pipelineCommand completes a command whose arguments are a PIPELINE.
 func (a *app) pipelineCommand(cmd *cobra.Command, run func(context.Context, *definition) error) *cobra.Command {
 	cmd.Flags().StringArray("tables", nil, "with URLs: copy only these `PATTERNS`, as in 'public.*,hr.staff'")
-	cmd.Flags().StringArray("mode", nil, "with URLs: the apply `MODE` (merge)")
+	cmd.Flags().StringArray("mode", nil, "with URLs: the apply `MODE`: merge (the default), soft-delete, audit, history or append")
 	cmd.Flags().StringArray("load", nil, "with URLs: the load `TYPE`: initial, incremental or both (the default)")
 	cmd.Flags().StringArray("name", nil, "with URLs: the pipeline's `NAME` (by default made from the URLs)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -65,6 +68,11 @@ func (a *app) define(cmd *cobra.Command, args []string) (*definition, error) {
 	}
 	if err == nil {
 		err = a.name(d)
+	}
+	if allowed, _ := cmd.Flags().GetBool("change"); allowed { // false where there is no such flag
+		d.otherMode = mode.Reload
+	} else if cmd.Name() == "status" || cmd.Name() == "remove" {
+		d.otherMode = mode.Overlook
 	}
 	return d, err
 }
@@ -114,7 +122,7 @@ func (d *definition) applyFlags(cmd *cobra.Command) error {
 		case len(values) > 1:
 			err = usage("the flag is given twice").WithFix("keep one of them")
 		case flag == "mode":
-			err = spec.CheckMode(text)
+			err = d.Targets[0].Apply.SetMode(at, text)
 		case flag == "load":
 			d.Load, err = spec.ParseLoad(text)
 		default:
@@ -233,6 +241,9 @@ func (d *definition) command(verb string) string {
 	line := "tailrace " + verb
 	for e := range d.endpoints {
 		line += " " + shellQuote(e.WithoutSecrets(func(string) string { return "" }))
+	}
+	if apply := d.Targets[0].Apply; apply.ModeAt != "" {
+		line += " --mode " + string(*apply.Mode)
 	}
 	if d.named {
 		line += " --name " + d.Name

@@ -52,6 +52,7 @@ source:
   url: %s
 targets:
   - url: %s
+    mode: %s  # merge, soft-delete, audit, history or append
     # interval: 10s  # the least time between commits
 load: %s  # initial, incremental or both
 # retry: forever  # or a count
@@ -77,7 +78,7 @@ func pipelineFile(d *definition, tables []connector.Table, proposals map[change.
 	}
 	source, target := url(d.Source, "DB_"), url(d.Targets[0].Endpoint, "TARGET_")
 	var out strings.Builder
-	fmt.Fprintf(&out, fileHead, variables, yamlValue(d.Name), source, target, d.Load)
+	fmt.Fprintf(&out, fileHead, variables, yamlValue(d.Name), source, target, d.Targets[0].Apply.Over(spec.DefaultApply()).Mode, d.Load)
 	if len(d.Tables) == 0 {
 		out.WriteString("  - match: \"*\"  # every table, and any that is made later\n")
 	}

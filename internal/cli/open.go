@@ -7,8 +7,10 @@ import (
 	"path/filepath"
 	"runtime"
 
+	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
 	"github.com/tailrace/tailrace/internal/engine"
+	"github.com/tailrace/tailrace/internal/mode"
 	"github.com/tailrace/tailrace/internal/shape"
 	"github.com/tailrace/tailrace/internal/spec"
 )
@@ -60,20 +62,47 @@ func (a *app) open(ctx context.Context, d *definition) (*pipeline, error) {
 	} else {
 		p.config.Source = source
 	}
+	rowless := make([]bool, len(d.Targets))
 	for i, t := range d.Targets {
 		address := d.addresses[1+i]
-		target, err := d.kinds[1+i].OpenTarget(ctx, configure(t.Endpoint, address, a.memory/4/int64(len(d.Targets))))
+		settings := func(name change.Name) spec.Apply { return p.rules.Apply(t, name) }
+		config := configure(t.Endpoint, address, a.memory/4/int64(len(d.Targets)))
+		config.ChangeFeed = func(name change.Name) bool { return settings(name).ChangeFeed }
+		target, err := d.kinds[1+i].OpenTarget(ctx, config)
 		if err != nil {
 			errs = append(errs, t.Blame(err))
 			continue
 		}
+		_, rowless[i] = target.(connector.Forgetful)
+		target = mode.Wrap(target, mode.Options{Settings: settings, Scratch: config.Cache, Memory: config.Memory, OtherMode: d.otherMode})
 		interval := target.Interval()
 		if t.Interval != nil {
 			interval = *t.Interval
 		}
 		p.config.Targets = append(p.config.Targets, engine.Destination{Address: address, Target: target, Interval: interval})
 	}
-	return p, errors.Join(errs...)
+	return p, errors.Join(append(errs,
+		d.unmet("apply modes", func(r spec.ApplyRule) spec.Place { return r.ModeAt }, func(i int) bool { return !rowless[i] }),
+		d.unmet("change feed", func(r spec.ApplyRule) spec.Place { return r.FeedAt }, func(i int) bool { return d.kinds[1+i].HasChangeFeed }),
+	)...)
+}
+
+// unmet refuses a setting that would have no effect: one of a target that lacks
+// a feature, or one that all targets share if they all lack it.
+func (d *definition) unmet(feature string, asked func(spec.ApplyRule) spec.Place, has func(target int) bool) error {
+	some := false
+	for i, t := range d.Targets {
+		if at := asked(t.Apply); at != "" && !has(i) {
+			return at.Wrap(usage("a %s target has no %s", d.kinds[1+i].Name, feature).WithFix("remove the setting"))
+		}
+		some = some || has(i)
+	}
+	for _, rule := range d.SharedApplyRules() {
+		if at := asked(rule); at != "" && !some {
+			return at.Wrap(usage("the pipeline's targets have no %s", feature).WithFix("remove the setting"))
+		}
+	}
+	return nil
 }
 
 // close logs its failures, which change no result: all that counts is committed.

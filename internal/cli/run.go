@@ -21,7 +21,7 @@ func (a *app) runCommand() *cobra.Command {
 		Example: "  tailrace run postgres://app@db/shop delta:./lake\n  tailrace run shop.yaml --once",
 	}
 	cmd.Flags().BoolVar(&once, "once", false, "catch up with the source as of now, then exit")
-	cmd.Flags().BoolVar(&mayChange, "change", false, "let flags select fewer tables than the last run did")
+	cmd.Flags().BoolVar(&mayChange, "change", false, "let tables change their mode, and flags select fewer tables than the last run did")
 	return a.pipelineCommand(cmd, a.opened(func(ctx context.Context, p *pipeline) error {
 		s, err := a.run(ctx, p, once, mayChange)
 		if printErr := a.result(s, s.text()); err == nil {

@@ -64,7 +64,7 @@ func (t *target) startsAnew(base *stored, s *change.Schema) (bool, error) {
 		return true, nil
 	} else if settings.Mode != spec.SoftDelete || len(s.Key) == 0 || !base.reshape(settings, s).rekeyed {
 		return false, nil
-	} else if t.MayChange {
+	} else if t.OtherMode == Reload {
 		return true, nil
 	}
 	return false, change.Faultf(change.StopTable, "its key has changed, and its deleted rows may not be unique under the new one").

@@ -27,10 +27,20 @@ type Options struct {
 	// Scratch is a folder for the rows of reloads.
 	Scratch string
 	// Memory is the bytes that held changes may take.
-	Memory int64
-	// MayChange lets a table that was written under other settings be reloaded. Otherwise it is refused.
-	MayChange bool
+	Memory    int64
+	OtherMode Policy
 }
+
+// Policy is what becomes of a table that was written under other settings.
+type Policy uint8
+
+// The policies.
+const (
+	Refuse Policy = iota
+	Reload
+	// Overlook takes the table as it is, for a caller that writes no rows.
+	Overlook
+)
 
 // Wrap returns inner with the apply modes. A target that keeps no rows has none, and is returned as it is.
 func Wrap(inner connector.Target, o Options) connector.Target {
@@ -126,7 +136,7 @@ func (t *target) base(ctx context.Context, name change.Name) (s *stored, err err
 
 func (t *target) refusal(name change.Name, s *stored) error {
 	settings := t.table(name).settings
-	if t.MayChange || !s.changesTo(settings) {
+	if t.OtherMode != Refuse || !s.changesTo(settings) {
 		return nil
 	}
 	cost := "which replaces all its rows, past ones included"
@@ -148,7 +158,7 @@ func (t *target) Inspect(ctx context.Context, name change.Name) (connector.Copy,
 		checkpoint.Schema, checkpoint.ModeState = s.Source, nil
 		c.Checkpoint = &checkpoint
 	}
-	if settings := t.table(name).settings; s.changesTo(settings) {
+	if settings := t.table(name).settings; t.OtherMode == Reload && s.changesTo(settings) {
 		c.Damage = fmt.Sprintf("its mode changes from %s to %s", s.settings(), settings)
 	}
 	return c, t.refusal(name, s)
@@ -195,7 +205,7 @@ func (t *target) Check(ctx context.Context, tables []*change.Schema) ([]connecto
 // SaveRecord implements connector.Target. A run's first save fences the run
 // before it, so one that asks for a wrong mode is refused here.
 func (t *target) SaveRecord(ctx context.Context, r *connector.Record) error {
-	if !t.MayChange && !t.admitted.Load() {
+	if t.OtherMode == Refuse && !t.admitted.Load() {
 		var names []change.Name
 		for _, e := range r.Tables {
 			names = append(names, e.Name)
@@ -233,11 +243,16 @@ func (t *target) committedRows(ctx context.Context, physical *change.Schema) fun
 	}
 }
 
+var _ connector.Journal = (*target)(nil)
+
+// Mirrors implements connector.Journal.
+func (t *target) Mirrors(name change.Name) bool { return t.table(name).settings.Mode == spec.Merge }
+
 // KeepsPast implements connector.Journal. A change of mode that the user has allowed needs no resync as well.
 func (t *target) KeepsPast(name change.Name) bool {
 	table := t.table(name)
 	s, _ := table.known()
-	return table.settings.Mode.KeepsPast() && (s == nil || !t.MayChange || !s.changesTo(table.settings))
+	return table.settings.Mode.KeepsPast() && (s == nil || t.OtherMode != Reload || !s.changesTo(table.settings))
 }
 
 // ChooseTypes implements connector.Chooser.

@@ -65,7 +65,7 @@ func (w *work) adopt(s *change.Schema) error {
 
 // enter makes t the transaction of the changes that follow.
 func (w *work) enter(t change.Txn) {
-	if w.source != nil && w.source.At.At == t.At.At {
+	if w.source != nil && w.source.At.At == t.At.At && w.source.Time.Equal(t.Time) {
 		return
 	} else if w.source == nil {
 		w.source = new(change.Txn)

@@ -1,5 +1,5 @@
-// Package shape applies a pipeline's rules to tables: which are copied, and
-// with what column types.
+// Package shape applies a pipeline's rules to tables: which are copied, with
+// what column types, and in what mode.
 package shape
 
 import (
@@ -13,6 +13,7 @@ import (
 type Rules struct {
 	tables []spec.TableRule
 	types  []spec.TypeRule
+	apply  spec.ApplyRule
 	// exact and wild index the table rules, so that a file with a rule for each
 	// of many tables costs one look-up a table.
 	exact map[change.Name][]int
@@ -23,7 +24,7 @@ type Rules struct {
 
 // New returns the rules of a pipeline.
 func New(p *spec.Pipeline) *Rules {
-	r := &Rules{tables: p.Tables, types: p.Types, exact: map[change.Name][]int{}, all: true}
+	r := &Rules{tables: p.Tables, types: p.Types, apply: p.Apply, exact: map[change.Name][]int{}, all: true}
 	for i, rule := range p.Tables {
 		if name, ok := rule.Match.Exact(); ok {
 			r.exact[name] = append(r.exact[name], i)
@@ -59,6 +60,16 @@ func (r *Rules) Selects(name change.Name) bool {
 		}
 	}
 	return r.all || len(matching) > 0
+}
+
+// Apply returns how a table is written in a target. A table rule outranks the
+// target's own settings, and those the pipeline's.
+func (r *Rules) Apply(target spec.Target, name change.Name) spec.Apply {
+	a := target.Apply.Over(r.apply.Over(spec.DefaultApply()))
+	for _, i := range r.matching(name) {
+		a = r.tables[i].Apply.Over(a)
+	}
+	return a
 }
 
 // Shape returns s with the column types that the rules ask for, or s itself if

@@ -20,6 +20,8 @@ func Parse(file string, in io.Reader, systems Systems) (*Pipeline, error) {
 	p := r.pipeline(r.object(body, "source: {url: ...}"), systems)
 	if len(r.errs) > 0 {
 		return nil, errors.Join(r.errs...)
+	} else if err := p.idleColumns(); err != nil {
+		return nil, err
 	}
 	return p, nil
 }
@@ -31,9 +33,9 @@ func (r *reader) pipeline(o *object, systems Systems) *Pipeline {
 	targets, errs := o.need("targets"), len(r.errs)
 	for _, n := range r.list(targets, "url: delta:./lake") {
 		target := r.object(n, "url: ...")
-		r.mode(target)
+		apply := r.applyRule(target)
 		interval := optional(r, target.get("interval"), ParseDuration)
-		p.Targets = append(p.Targets, Target{r.endpoint(target, AsTarget, systems), interval})
+		p.Targets = append(p.Targets, Target{r.endpoint(target, AsTarget, systems), interval, apply})
 	}
 	if targets != nil && len(p.Targets) == 0 && len(r.errs) == errs {
 		r.fail(targets, wrong("there is no target").WithFix("add one, as in `- url: delta:./lake`"))
@@ -51,12 +53,9 @@ func (r *reader) pipeline(o *object, systems Systems) *Pipeline {
 	for _, n := range r.list(o.get("types"), "{from: numeric, to: string}") {
 		p.Types = append(p.Types, r.typeRule(n))
 	}
-	o.done("start", "drift", "errors", "mask_key", "audit_columns")
+	p.Apply = r.applyRule(o)
+	o.done("start", "drift", "errors", "mask_key")
 	return p
-}
-
-func (r *reader) mode(o *object) {
-	value(r, o.get("mode"), func(text string) (string, error) { return text, CheckMode(text) })
 }
 
 func (r *reader) endpoint(o *object, role Role, systems Systems) (e Endpoint) {
@@ -92,7 +91,7 @@ func (r *reader) endpoint(o *object, role Role, systems Systems) (e Endpoint) {
 			return text, nil
 		})
 	}
-	o.done("audit_columns")
+	o.done()
 	return e
 }
 
@@ -108,7 +107,7 @@ func (r *reader) tableRule(n ast.Node) TableRule {
 	if len(o.keys) == 1 {
 		rule.Exclude = new(false)
 	}
-	r.mode(o)
+	rule.Apply = r.applyRule(o)
 	columns := r.object(o.get("columns"), "price: {type: string}")
 	for _, name := range columns.keys {
 		pair := columns.fields[name]
@@ -120,7 +119,7 @@ func (r *reader) tableRule(n ast.Node) TableRule {
 			column.done("exclude", "mask", "expr", "rename")
 		}
 	}
-	o.done("rename", "where", "capture", "cursor", "key", "change_feed", "audit_columns")
+	o.done("rename", "where", "capture", "cursor", "key")
 	return rule
 }
 

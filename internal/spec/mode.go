@@ -1,8 +1,13 @@
 package spec
 
 import (
+	"cmp"
 	"fmt"
+	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/goccy/go-yaml/ast"
 )
 
 // Mode is what a target's table keeps of the changes.
@@ -80,4 +85,92 @@ func (a Apply) String() string {
 		return string(a.Mode)
 	}
 	return fmt.Sprintf("%s with %s{%s}", a.Mode, a.Prefix, a.Added())
+}
+
+// ApplyRule holds the settings of Apply that one place gives: the pipeline, a target or a table rule.
+type ApplyRule struct {
+	Mode       *Mode
+	Prefix     *string
+	Columns    *Added
+	ChangeFeed *bool
+	// ModeAt and FeedAt are set where the rule asks for a mode other than merge,
+	// and for a change feed, which not every target has. ColumnsAt is set with Columns.
+	ModeAt, FeedAt, ColumnsAt Place
+}
+
+// Over returns a with the rule's settings.
+func (r ApplyRule) Over(a Apply) Apply {
+	return Apply{*cmp.Or(r.Mode, &a.Mode), *cmp.Or(r.Prefix, &a.Prefix), *cmp.Or(r.Columns, &a.Columns), *cmp.Or(r.ChangeFeed, &a.ChangeFeed)}
+}
+
+// SetMode reads a mode that was written at a place.
+func (r *ApplyRule) SetMode(at Place, text string) error {
+	word, err := oneOf("mode", text, string(Merge), string(SoftDelete), string(Audit), string(History), string(Append))
+	if r.Mode = new(Mode(word)); *r.Mode != Merge {
+		r.ModeAt = at
+	}
+	return err
+}
+
+// SharedApplyRules returns the rules that are not one target's own.
+func (p *Pipeline) SharedApplyRules() []ApplyRule {
+	rules := []ApplyRule{p.Apply}
+	for _, t := range p.Tables {
+		rules = append(rules, t.Apply)
+	}
+	return rules
+}
+
+func (r *reader) applyRule(o *object) (rule ApplyRule) {
+	n := o.get("mode")
+	value(r, n, func(text string) (string, error) { return text, rule.SetMode(r.at(n), text) })
+	if n := o.get("audit_columns"); n != nil {
+		rule.Columns, rule.ColumnsAt = new(r.added(n)), r.at(n)
+	}
+	rule.Prefix = optional(r, o.get("column_prefix"), parsePrefix)
+	n = o.get("change_feed")
+	if rule.ChangeFeed = optional(r, n, parseBool); n != nil && *rule.ChangeFeed {
+		rule.FeedAt = r.at(n)
+	}
+	return rule
+}
+
+func (r *reader) added(n ast.Node) (all Added) {
+	if _, null := r.resolve(n).(*ast.NullNode); null {
+		r.written(n) // which reports it
+	}
+	for _, item := range r.list(n, "old") {
+		all |= value(r, item, func(text string) (Added, error) {
+			name, err := oneOf("added column", strings.TrimPrefix(text, DefaultApply().Prefix), addedNames...)
+			return 1 << max(0, slices.Index(addedNames, name)), err
+		})
+	}
+	return all
+}
+
+var validPrefix = regexp.MustCompile(`^[A-Za-z_]\w{0,29}$`)
+
+func parsePrefix(text string) (string, error) {
+	if !validPrefix.MatchString(text) {
+		return "", wrong("not a valid prefix").WithFix("use up to 30 letters, digits and '_', and do not start with a digit")
+	}
+	return text, nil
+}
+
+// idleColumns refuses audit_columns in a pipeline where they can have no effect.
+func (p *Pipeline) idleColumns() error {
+	rules := p.SharedApplyRules()
+	for _, t := range p.Targets {
+		rules = append(rules, t.Apply)
+	}
+	var at Place
+	for _, rule := range rules {
+		if at = cmp.Or(at, rule.ColumnsAt); rule.Mode != nil && (*rule.Mode == Audit || *rule.Mode == SoftDelete) {
+			return nil
+		}
+	}
+	if at == "" {
+		return nil
+	}
+	return at.Wrap(wrong("audit_columns is for the modes audit and soft-delete, which no table has").WithFix("set one of them, or remove the key"))
 }

@@ -27,6 +27,8 @@ type Pipeline struct {
 	HoldLog int64
 	Tables  []TableRule
 	Types   []TypeRule
+	// Apply is outranked by a target's, and that by the table rules'.
+	Apply ApplyRule
 }
 
 // Forever is the Retry that never gives up.
@@ -76,6 +78,7 @@ type Target struct {
 	Endpoint
 	// Interval is the least time between commits, or nil for the connector's default.
 	Interval *time.Duration
+	Apply    ApplyRule
 }
 
 // TableRule holds settings for the tables that it matches. A nil setting is
@@ -86,6 +89,7 @@ type TableRule struct {
 	// Exclude is false, and not nil, in a rule that has nothing but its match.
 	Exclude *bool
 	Columns []ColumnRule
+	Apply   ApplyRule
 }
 
 // ColumnRule holds settings for one column.

@@ -60,15 +60,6 @@ func ParseLoad(text string) (string, error) {
 	return oneOf("load type", text, "both", "initial", "incremental")
 }
 
-// CheckMode accepts the apply modes that there are.
-func CheckMode(text string) error {
-	if mode := strings.ToLower(text); slices.Contains([]string{"soft-delete", "audit", "history", "append"}, mode) {
-		return wrong("this release does not support the mode %s", mode).WithFix("use merge")
-	}
-	_, err := oneOf("mode", text, "merge")
-	return err
-}
-
 // ParseSize reads a number of bytes.
 func ParseSize(text string) (int64, error) {
 	// The library drops commas, and would read 1,5GiB as 15GiB.

@@ -28,7 +28,8 @@ var Kind = connector.Kind{
 		dir, err := directory(url)
 		return "delta:" + dir, err
 	},
-	OpenTarget: open,
+	OpenTarget:    open,
+	HasChangeFeed: true,
 }
 
 func directory(url string) (string, error) {
