@@ -77,8 +77,14 @@ func newTarget(c connector.Config, s *settings) (*target, error) {
 	return t, nil
 }
 
+var _ interface {
+	connector.Journal
+	connector.Forgetful
+} = (*target)(nil)
+
 func (*target) Interval() time.Duration    { return 0 }
 func (*target) Together() bool             { return true }
+func (*target) Mirrors(change.Name) bool   { return false }
 func (*target) KeepsPast(change.Name) bool { return true }
 func (*target) Mirrors(change.Name) bool   { return false }
 func (*target) Forgetful()                 {}
