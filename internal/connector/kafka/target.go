@@ -86,7 +86,6 @@ func (*target) Interval() time.Duration    { return 0 }
 func (*target) Together() bool             { return true }
 func (*target) Mirrors(change.Name) bool   { return false }
 func (*target) KeepsPast(change.Name) bool { return true }
-func (*target) Mirrors(change.Name) bool   { return false }
 func (*target) Forgetful()                 {}
 
 var _ connector.Journal = (*target)(nil)
