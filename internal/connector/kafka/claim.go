@@ -76,7 +76,10 @@ func (t *target) SaveRecord(ctx context.Context, r *connector.Record) error {
 	if err := t.records.sync(ctx, 0, settleTime); err != nil {
 		return err
 	}
-	if err := t.repair(ctx, true); err != nil {
+	if err := t.repair(ctx); err != nil {
+		return err
+	}
+	if err := t.tables.reread(ctx); err != nil {
 		return err
 	}
 	t.claimed.Store(true)
@@ -133,7 +136,7 @@ func (t *target) settle(ctx context.Context) error {
 	if !t.claimed.Load() {
 		return connector.ErrConflict
 	}
-	return t.repair(ctx, false)
+	return t.repair(ctx)
 }
 
 // release takes back a producer that has failed. With unsure set, its transaction may have been committed.
@@ -143,13 +146,13 @@ func (t *target) release(p *producer, unsure bool) {
 	p.unsure, t.broken = unsure, append(t.broken, p)
 }
 
-// repair starts the producers that are broken. It reads the checkpoints if
-// reread is set or one of them may have committed. The caller holds t.claiming.
-func (t *target) repair(ctx context.Context, reread bool) error {
+// repair starts the producers that are broken, and reads the checkpoints if
+// one of them may have committed. The caller holds t.claiming.
+func (t *target) repair(ctx context.Context) error {
 	t.mu.Lock()
 	producers := t.broken
 	t.mu.Unlock()
-	if len(producers) == 0 && !reread {
+	if len(producers) == 0 {
 		return nil
 	}
 	// The first look only spares a later run from being fenced by this one.
@@ -157,15 +160,16 @@ func (t *target) repair(ctx context.Context, reread bool) error {
 		return err
 	}
 	var starts errgroup.Group
+	unsure := false
 	for _, p := range producers {
-		reread = reread || p.unsure
+		unsure = unsure || p.unsure
 		starts.Go(func() error { return p.start(ctx, t) })
 	}
 	err := starts.Wait()
 	if err == nil {
 		err = t.vouch(ctx)
 	}
-	if err == nil && reread {
+	if err == nil && unsure {
 		err = t.tables.sync(ctx, 0, settleTime)
 	}
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -296,6 +297,32 @@ func TestLostStateDoublesNothing(t *testing.T) {
 
 	d.Must(b.CreateTopic("_tailrace.other", 2, nil))
 	expectFault(t, b.openAs("other").SaveRecord(t.Context(), &connector.Record{Serial: 1}), change.StopJob, "cleanup.policy")
+}
+
+func TestRestoredCluster(t *testing.T) {
+	dir, backup := t.TempDir(), t.TempDir()
+	b := newBroker(t, nil, kfake.NumBrokers(1), kfake.DataDir(dir))
+	restart := func(between func() error, from string) {
+		port := netip.MustParseAddrPort(b.address()).Port()
+		b.Close()
+		if err := between(); err != nil {
+			t.Fatal(err)
+		}
+		b.Cluster = newBroker(t, nil, kfake.Ports(int(port)), kfake.DataDir(from)).Cluster
+	}
+	d := b.drive()
+	d.Apply(rows(pets, 1, "yesterday"))
+	restart(func() error { return os.CopyFS(backup, os.DirFS(dir)) }, dir)
+	d.Use(b.open())
+	d.Apply(rows(pets, 2, "today"))
+	d.Use(d.Target)
+	restart(func() error { return nil }, backup)
+
+	// The process that wrote today's rows goes by what the cluster now has.
+	d.Use(d.Target)
+	equal(t, 2, d.Epoch)
+	equal(t, 1, d.Inspect(pets).Checkpoint.Commits)
+	d.Expect(pets, `1|"yesterday"`)
 }
 
 func TestTransactionTimeout(t *testing.T) {

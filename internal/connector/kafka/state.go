@@ -5,12 +5,14 @@ import (
 	"compress/gzip"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"maps"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -83,23 +85,44 @@ func (l *stateLog[T]) sync(ctx context.Context, age, patience time.Duration) err
 		return ofPipeline(err)
 	}
 	if t.id != l.topicID || !t.exists() {
-		l.topicID, l.next = t.id, 0
-		l.mu.Lock()
-		clear(l.entries)
-		l.mu.Unlock()
+		l.topicID = t.id
+		l.rewind()
 	}
 	if t.exists() && len(t.leaders) < statePartitions {
 		return change.Faultf(change.StopJob, "topic %s has too few partitions", l.topic).WithFix("give it %d", statePartitions)
 	} else if t.exists() {
-		l.next, err = l.cluster.read(ctx, span{l.topic, l.partition, l.next, patience}, func(r *kgo.Record) error {
-			l.put(string(r.Key), entry[T]{offset: r.Offset, stored: bytes.Clone(r.Value)})
-			return nil
-		})
+		if err = l.read(ctx, patience); errors.Is(err, kerr.OffsetOutOfRange) { // the cluster was restored
+			l.rewind()
+			err = l.read(ctx, patience)
+		}
 	}
 	if err == nil {
 		l.readAt = started
 	}
 	return ofPipeline(err)
+}
+
+// reread is sync from nothing, since even what this process has committed may be gone.
+func (l *stateLog[T]) reread(ctx context.Context) error {
+	l.reading.Lock()
+	l.rewind()
+	l.reading.Unlock()
+	return l.sync(ctx, 0, settleTime)
+}
+
+func (l *stateLog[T]) rewind() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.next, l.readAt = 0, time.Time{}
+	clear(l.entries)
+}
+
+func (l *stateLog[T]) read(ctx context.Context, patience time.Duration) (err error) {
+	l.next, err = l.cluster.read(ctx, span{l.topic, l.partition, l.next, patience}, func(r *kgo.Record) error {
+		l.put(string(r.Key), entry[T]{offset: r.Offset, stored: bytes.Clone(r.Value)})
+		return nil
+	})
+	return err
 }
 
 // put takes in a committed value, unless a later one is known.

@@ -88,8 +88,6 @@ func (*target) Mirrors(change.Name) bool   { return false }
 func (*target) KeepsPast(change.Name) bool { return true }
 func (*target) Forgetful()                 {}
 
-var _ connector.Journal = (*target)(nil)
-
 func (t *target) Close() error {
 	for _, p := range append(t.producers, t.recorder) {
 		p.close()
