@@ -12,7 +12,7 @@ build:
 
 # Results are not cached, because Go cannot see the servers and programs that tests run.
 test:
-	scripts/install-lab pg15 pg18 readers
+	scripts/install-lab pg15 pg18 mysql readers
 	go tool gotestsum --format standard-quiet -- -count=1 -timeout 15m ./...
 
 lint:

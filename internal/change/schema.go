@@ -20,6 +20,8 @@ type Column struct {
 	Type Type `json:"type"`
 	// Native is the type as the source spells it.
 	Native string `json:"native"`
+	// Definition is what a target of the same System needs in order to make that type. Only its connector reads it.
+	Definition string `json:"definition,omitempty"`
 }
 
 // Schema describes a table at one time. It is never changed once shared, so
@@ -47,6 +49,8 @@ type Schema struct {
 	Positional bool `json:"positional,omitempty"`
 	// System is the name of the source's connector, in whose words Column.Native is.
 	System string `json:"system,omitempty"`
+	// Origin tells the source's database from all others while it is open, so that a target can refuse to be it.
+	Origin string `json:"-"`
 	// Stamp holds the catalog facts by which the source notices changes that
 	// leave no event. Only the source reads it.
 	Stamp string `json:"stamp,omitempty"`

@@ -27,7 +27,7 @@ func pets(t testing.TB) (*change.Schema, *codec.Types) {
 	r := &relation{OID: 7, Kind: "r", Identity: "d", Logged: true, Key: []string{"id"}, Columns: []attribute{
 		{Number: 1, Name: "id", Type: pgtype.Int4OID, Typmod: -1}, {Number: 2, Name: "name", Type: pgtype.TextOID, Typmod: -1},
 	}}
-	return new(environment).table(r, types).Schema, types
+	return new(environment).table(r, types, nil).Schema, types
 }
 
 const (

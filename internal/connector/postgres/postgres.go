@@ -1,5 +1,6 @@
 // Package postgres connects to PostgreSQL 14 and later. As a source it loads
-// tables by binary COPY and follows them through the pgoutput plugin.
+// tables by binary COPY and follows them through the pgoutput plugin. As a
+// target it is a dialect of package relational.
 package postgres
 
 import (
@@ -23,11 +24,15 @@ var Kind = connector.Kind{
 	Name:       "postgres",
 	Schemes:    []string{"postgres", "postgresql"},
 	Settings:   []string{"publication", "slot"},
-	Abilities:  "source: parallel, resumable load; logical replication",
+	Abilities:  "source: parallel, resumable load; logical replication. target: tables, in whole transactions",
 	TestedOn:   "PostgreSQL 15 and 18",
 	Address:    address,
 	OpenSource: openSource,
+	OpenTarget: openTarget,
 }
+
+// system is the change.Schema.System of our tables.
+const system = "postgres"
 
 func address(raw string) (string, error) {
 	config, err := parseURL(raw)

@@ -201,13 +201,18 @@ func (e *environment) describe(ctx context.Context, conn *pgx.Conn, oids []uint3
 		}
 	}
 	slices.Sort(typeOIDs)
-	types, err := codec.Load(ctx, conn, slices.Compact(typeOIDs))
+	typeOIDs = slices.Compact(typeOIDs)
+	types, err := codec.Load(ctx, conn, typeOIDs)
+	if err != nil {
+		return nil, err
+	}
+	definitions, err := readDefinitions(ctx, conn, typeOIDs)
 	if err != nil {
 		return nil, err
 	}
 	tables := make(map[uint32]described, len(roots))
 	for oid, r := range roots {
-		tables[oid] = described{e.table(r, types), r, types}
+		tables[oid] = described{e.table(r, types, definitions), r, types}
 	}
 	return tables, nil
 }

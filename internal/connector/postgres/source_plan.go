@@ -71,7 +71,7 @@ func (p *plan) compareIdentity(l *layout) (misfit string) {
 	lacks := func(key int) bool {
 		return !slices.ContainsFunc(l.columns, func(c logColumn) bool { return c.identity && c.name == p.schema.Columns[key].Name })
 	}
-	if !l.fullIdentity && (len(p.schema.Key) == 0 || slices.ContainsFunc(p.schema.Key, lacks)) {
+	if !l.fullIdentity && (len(p.schema.Key) == 0 || p.schema.WholeOld || slices.ContainsFunc(p.schema.Key, lacks)) {
 		return whyIdentity
 	}
 	return ""
@@ -101,7 +101,9 @@ func (p *plan) apply(b *change.Batch, m *message) error {
 		return p.append(b, change.Delete, m.old)
 	case len(p.schema.Key) == 0 && len(m.old) < len(m.new):
 		return reload(p.schema, whyNoIdentity)
-	case len(p.schema.Key) == 0 || len(m.old) > 0 && p.keyChanged(m):
+	case p.schema.WholeOld && len(m.old) < len(m.new):
+		return reload(p.schema, whyIdentity)
+	case len(p.schema.Key) == 0 || p.schema.WholeOld || len(m.old) > 0 && p.keyChanged(m):
 		if err := p.append(b, change.Before, m.old); err != nil {
 			return err
 		}
@@ -115,7 +117,7 @@ func (p *plan) keyChanged(m *message) bool {
 
 func (p *plan) append(b *change.Batch, op change.Op, row []cell) error {
 	var bad badCell
-	whole, keyed := op == change.Insert || op == change.Update, len(p.schema.Key) > 0
+	whole, keyed := op == change.Insert || op == change.Update || p.schema.WholeOld, len(p.schema.Key) > 0
 	for i, c := range row {
 		v, column := &b.Columns[i], &p.columns[i]
 		switch {

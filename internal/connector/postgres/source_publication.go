@@ -17,6 +17,7 @@ import (
 type environment struct {
 	Version int
 	Role    string
+	Origin  string
 	// MayCreate is set if the role can make a publication, and owns a table to put in it.
 	MayCreate bool
 
@@ -30,7 +31,7 @@ type environment struct {
 }
 
 const environmentQuery = `
-SELECT current_setting('server_version_num')::int, current_user,
+SELECT current_setting('server_version_num')::int, current_user, ` + origin + `,
   has_database_privilege(current_database(), 'CREATE') AND EXISTS (
     SELECT FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence <> 't' AND pg_has_role(relowner, 'USAGE')),
   coalesce(p.oid, 0), coalesce(p.xmin::text, ''), pg_has_role(p.pubowner, 'USAGE') IS TRUE, p.puballtables IS TRUE,

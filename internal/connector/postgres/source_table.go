@@ -12,9 +12,9 @@ import (
 )
 
 // table decides how a relation is captured, and with which columns and key.
-func (e *environment) table(r *relation, types *codec.Types) connector.Table {
+func (e *environment) table(r *relation, types *codec.Types, definitions map[uint32]string) connector.Table {
 	t := connector.Table{
-		Schema:  &change.Schema{Name: r.name(), ID: tableID(r.OID)},
+		Schema:  &change.Schema{Name: r.name(), ID: tableID(r.OID), System: system, Origin: e.Origin},
 		Capture: connector.ByReload,
 		Fault:   e.unreadable(r),
 	}
@@ -27,6 +27,7 @@ func (e *environment) table(r *relation, types *codec.Types) connector.Table {
 	}
 	if t.Why, t.Fix = why, fix; why == "" {
 		t.Capture = connector.ByLog
+		t.WholeOld = !slices.ContainsFunc(r.leaves(), func(leaf *relation) bool { return leaf.Identity != "f" })
 	} else {
 		key = r.Key
 	}
@@ -39,6 +40,7 @@ func (e *environment) table(r *relation, types *codec.Types) connector.Table {
 		}
 		columns = append(columns, a)
 		t.Columns = append(t.Columns, change.Column{Name: a.Name, ID: a.Number, Type: types.Natural(a.Type, a.Typmod, a.Dims), Native: a.Native})
+		define(&t.Columns[len(t.Columns)-1], definitions[a.Type])
 	}
 	for _, name := range key {
 		t.Key = append(t.Key, slices.IndexFunc(columns, func(a attribute) bool { return a.Name == name }))

@@ -119,7 +119,7 @@ func (cat *catalog) tables(ctx context.Context, want func(change.Name) bool) ([]
 			return nil
 		}
 		t := &table{sql: sql, withoutRowid: row[2].Int != 0}
-		t.Schema, t.Capture = &change.Schema{Name: name, ID: name.Table, Positional: true}, connector.ByTrigger
+		t.Schema, t.Capture = &change.Schema{Name: name, ID: name.Table, Positional: true, System: system}, connector.ByTrigger
 		switch string(row[1].Bytes) {
 		case "view":
 			t.reloadBecause("it is a view", "")

@@ -48,11 +48,13 @@ func hasCode(err error, code int32) bool {
 }
 
 // connect opens a file that exists: for reading only, if it is write-protected.
-func connect(path string) (*conn, error) {
+func connect(path string) (*conn, error) { return connectWith(path, 0) }
+
+func connectWith(path string, flags int32) (*conn, error) {
 	c := &conn{tls: libc.NewTLS(), prepared: map[string]*statement{}}
 	var code int32
 	c.db = c.create(path, func(name, out uintptr) {
-		code = lib.Xsqlite3_open_v2(c.tls, name, out, lib.SQLITE_OPEN_READWRITE|lib.SQLITE_OPEN_NOMUTEX, 0)
+		code = lib.Xsqlite3_open_v2(c.tls, name, out, lib.SQLITE_OPEN_READWRITE|lib.SQLITE_OPEN_NOMUTEX|flags, 0)
 	})
 	if err := c.check(code); err != nil {
 		c.close()

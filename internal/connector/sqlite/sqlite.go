@@ -1,5 +1,6 @@
-// Package sqlite is the SQLite source. Triggers write each change to a log
-// table in the same file, which the stream reads and trims.
+// Package sqlite connects to SQLite files. In a source, triggers write each
+// change to a log table in the same file, which the stream reads and trims. As
+// a target it is a dialect of package relational.
 package sqlite
 
 import (
@@ -23,13 +24,14 @@ import (
 var Kind = connector.Kind{
 	Name:      "SQLite",
 	Schemes:   []string{"sqlite"},
-	Abilities: "load, and follow by triggers",
+	Abilities: "source: load, and follow by triggers. target: tables, in whole transactions",
 	TestedOn:  "SQLite 3.40 and 3.54",
 	Address: func(url string) (string, error) {
 		path, err := pathOf(url)
 		return "sqlite:" + path, err
 	},
 	OpenSource: open,
+	OpenTarget: openTarget,
 }
 
 // pathOf takes all that follows the scheme as a path, with no escapes.
@@ -155,14 +157,14 @@ func (v *view) discover(ctx context.Context, want func(change.Name) bool) ([]*ta
 		return nil, err
 	}
 	for _, t := range tables {
-		if t.Fault != nil || t.Capture == connector.ByReload {
+		if t.Origin = v.src.path; t.Fault != nil || t.Capture == connector.ByReload {
 			continue
 		}
 		if err := errors.Join(v.settleKey(ctx, t), v.estimate(ctx, t)); err != nil {
 			return nil, err
 		}
 		t.chooseCapture()
-		t.Stamp = v.stamp(t)
+		t.Stamp, t.WholeOld = v.stamp(t), len(t.Key) == 0 && t.Capture != connector.ByReload
 	}
 	return tables, nil
 }
