@@ -134,7 +134,7 @@ func rows(s *change.Schema, cells ...any) *change.Batch {
 	return b
 }
 
-// many returns n pets, with keys from first, that take more than a chunk for each 2,000.
+// many returns n pets, with keys from first. About 1,400 fill a chunk.
 func many(s *change.Schema, first, n int) *change.Batch {
 	b := change.NewBatch(s)
 	for i := range n {

@@ -96,12 +96,12 @@ func TestWrongSettings(t *testing.T) {
 func TestProducerSettings(t *testing.T) {
 	for name := range codecs {
 		b := newBroker(t, options{
-			"compression.type": name, "client.id": "mine", "linger.ms": "60000", "request.timeout.ms": "5000", "retry.backoff.ms": "10", "buffer.memory": "33554432",
+			"compression.type": name, "client.id": "mine", "linger.ms": "60000", "request.timeout.ms": "5000", "retry.backoff.ms": "10", "buffer.memory": "1048576", "delivery.timeout.ms": "30000",
 			"max.request.size": "2000", "connections.max.idle.ms": "9000", "metadata.max.age.ms": "9000", "socket.connection.setup.timeout.ms": "9000",
 		})
 		d := b.drive()
-		d.Apply(many(pets, 0, 100))
-		equal(t, 100, len(b.consume(petsTopic)))
+		d.Apply(many(pets, 0, 3000)) // more than the buffer holds
+		equal(t, 3000, len(b.consume(petsTopic)))
 		expectFault(t, attempt(d, rows(pets, 1, strings.Repeat("x", 2000))), change.StopTable, "takes 2000")
 	}
 }

@@ -176,20 +176,31 @@ func (x *txn) send(ctx context.Context) error {
 	}
 	err := x.begin(ctx)
 	if err == nil && c != nil && len(c.records) > 0 {
-		err = x.producer.within(ctx, func(ctx context.Context) error {
-			select {
-			case x.inFlight <- struct{}{}:
-				x.produce(c)
-				return nil
-			case <-ctx.Done():
-				return ctx.Err()
-			}
-		})
+		if err = x.producer.within(ctx, x.makeRoom); err == nil {
+			x.produce(c)
+		}
 	}
 	if err != nil {
 		return x.doom(err)
 	}
 	return nil
+}
+
+// makeRoom takes a place in inFlight. While it waits for one, no batch lingers.
+func (x *txn) makeRoom(ctx context.Context) error {
+	if len(x.inFlight) == cap(x.inFlight) {
+		var flushing sync.WaitGroup
+		waiting, stop := context.WithCancel(ctx)
+		defer flushing.Wait()
+		defer stop()
+		flushing.Go(func() { _ = x.producer.rows.Flush(waiting) })
+	}
+	select {
+	case x.inFlight <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 func (x *txn) produce(c *chunk) {
