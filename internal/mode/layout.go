@@ -45,7 +45,7 @@ func (l *layout) attach(physical *change.Schema) {
 // newLayout returns the layout of a table that has no past.
 func newLayout(settings spec.Apply, s *change.Schema) *layout {
 	l := &layout{Apply: settings, Source: s, Values: s.All()}
-	p := &change.Schema{Name: s.Name, ID: s.ID, System: s.System, Columns: slices.Clone(s.Columns)}
+	p := physicalOf(s, s.Columns)
 	for i, kind := range ownKinds {
 		if column := spec.Added(1 << i); settings.Added()&column != 0 {
 			addColumn(p, change.Column{Name: settings.Prefix + column.String(), ID: -1 - i, Type: change.Type{Kind: kind}})
@@ -60,6 +60,13 @@ func newLayout(settings spec.Apply, s *change.Schema) *layout {
 		}
 	}
 	return l
+}
+
+// physicalOf returns a schema for the table of s, with those columns and no key.
+func physicalOf(s *change.Schema, columns []change.Column) *change.Schema {
+	p := *s
+	p.Columns, p.Key, p.WholeOld, p.Stamp = slices.Clone(columns), nil, false, ""
+	return &p
 }
 
 // addColumn returns the position of a new last column, whose name gets a number if it is taken.
@@ -92,21 +99,18 @@ func (l *layout) extend(s *change.Schema) *layout {
 	if s == l.Source {
 		return l
 	}
-	next := *l
-	next.Source = s
-	if slices.EqualFunc(s.Columns, l.Source.Columns, func(a, b change.Column) bool { return a.Native == b.Native }) {
-		return &next
-	}
-	p := *l.physical
-	p.Columns = slices.Clone(p.Columns)
-	next.physical, next.Values, next.Olds = &p, slices.Clone(l.Values), slices.Clone(l.Olds)
+	next, p := *l, physicalOf(s, l.physical.Columns)
+	p.Key, p.Versioned = l.physical.Key, l.physical.Versioned
+	next.Source, next.physical, next.Values, next.Olds = s, p, slices.Clone(l.Values), slices.Clone(l.Olds)
 	for _, positions := range [][]int{l.Values, l.Olds} {
 		for c, at := range positions {
-			p.Columns[at].Native = s.Columns[c].Native
+			column := s.Columns[c] // whose native type may have changed
+			column.Name, column.ID = p.Columns[at].Name, p.Columns[at].ID
+			p.Columns[at] = column
 		}
 	}
 	for _, c := range s.Columns[len(l.Values):] {
-		next.Values = append(next.Values, addColumn(&p, c))
+		next.Values = append(next.Values, addColumn(p, c))
 		next.addOlds([]change.Column{c})
 	}
 	return &next

@@ -245,6 +245,12 @@ func (t *target) committedRows(ctx context.Context, physical *change.Schema) fun
 
 var _ connector.Journal = (*target)(nil)
 
+var _ interface {
+	connector.Journal
+	connector.Chooser
+	connector.Mapper
+} = (*target)(nil)
+
 // Mirrors implements connector.Journal.
 func (t *target) Mirrors(name change.Name) bool { return t.table(name).settings.Mode == spec.Merge }
 
