@@ -5,6 +5,10 @@ PYTHON_SOURCES = $(shell find bench cmd internal -name '*.py')
 ONLY ?= .
 SCALE ?= 1
 
+# This leaves out a gRPC transport of the GCS SDK that is never used, and is slow to build and to start.
+LEAN = disable_grpc_modules
+export GOFLAGS += -tags=$(LEAN)
+
 .PHONY: build test lint bench
 
 build:
@@ -12,13 +16,13 @@ build:
 
 # Results are not cached, because Go cannot see the servers and programs that tests run.
 test:
-	scripts/install-lab pg15 pg18 mysql readers
+	scripts/install-lab pg15 pg18 mysql readers minio azurite fake-gcs
 	go tool gotestsum --format standard-quiet -- -count=1 -timeout 15m ./...
 
 lint:
 	scripts/install-lab lint readers
 	go mod tidy -diff
-	go vet -tags bench ./...
+	go vet -tags bench,$(LEAN) ./...
 	"$(LAB)/lint/bin/golangci-lint" run
 	"$(LAB)/lint/bin/shellcheck" .ci/run scripts/*
 	"$(LAB)/readers/bin/ruff" check $(PYTHON_SOURCES)
@@ -27,4 +31,4 @@ lint:
 
 bench:
 	scripts/install-lab pg15 readers peers
-	CI=true go test -tags bench -v -count=1 -timeout 0 ./bench -run '$(ONLY)' -scale $(SCALE) $(if $(filter 1,$(LARGE)),-large)
+	CI=true go test -tags bench,$(LEAN) -v -count=1 -timeout 0 ./bench -run '$(ONLY)' -scale $(SCALE) $(if $(filter 1,$(LARGE)),-large)

@@ -107,7 +107,9 @@ func Python(t testing.TB, script string, args ...string) []byte {
 	t.Helper()
 	// Skip the interpreter's shutdown, which deltalake's threads can abort.
 	script += "\nimport os, sys; sys.stdout.flush(); os._exit(0)"
-	return output(t, exec.Command(Program(t, "readers", "python"), append([]string{"-I", "-X", "utf8", "-c", script}, args...)...))
+	cmd := exec.Command(Program(t, "readers", "python"), append([]string{"-I", "-X", "utf8", "-c", script}, args...)...)
+	cmd.Env = append(os.Environ(), "AWS_EC2_METADATA_DISABLED=true")
+	return output(t, cmd)
 }
 
 func output(t testing.TB, cmd *exec.Cmd) []byte {

@@ -31,7 +31,9 @@ SHOWN = 5
 
 
 def query_delta(path: str, sql: str) -> pa.RecordBatchReader:
-    return pa.RecordBatchReader.from_stream(QueryBuilder().register("t", DeltaTable(path)).execute(sql))
+    # A table in an object store comes as the arguments of DeltaTable, in JSON.
+    table = DeltaTable(**json.loads(path)) if path.startswith("{") else DeltaTable(path)
+    return pa.RecordBatchReader.from_stream(QueryBuilder().register("t", table).execute(sql))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -114,7 +116,7 @@ def copy_lines(command: list[str]) -> Iterator[pa.RecordBatch]:
 
 
 def diff(db: duckdb.DuckDBPyConnection, psql: str, url: str, relation: str, path: str) -> Iterator[str]:
-    if not DeltaTable.is_deltatable(path):
+    if not path.startswith("{") and not DeltaTable.is_deltatable(path):
         yield "there is no Delta table"
         return
     command = [psql, "-Xq", "-v", "ON_ERROR_STOP=1", "-d", url, "-c", SETTINGS, "-c"]
