@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"gocloud.dev/blob"
 	"gocloud.dev/gcerrors"
@@ -25,39 +26,61 @@ type records struct {
 
 	mu    sync.Mutex
 	saved int64 // the serial that this process saved last
+
+	// listed is the newest serial of the last listing, and read the last file that was read.
+	listed atomic.Int64
+	read   atomic.Pointer[recordFile]
+}
+
+// recordFile is told by its stamp from a file that a removed pipeline had under that serial.
+type recordFile struct {
+	serial int64
+	stamp  string
+	data   []byte
 }
 
 func (r *records) key(serial int64) string { return fmt.Sprintf("%s%020d.json", r.dir, serial) }
 
 // serials lists the stored serials in rising order, after a 0.
 func (r *records) serials(ctx context.Context) ([]int64, error) {
-	serials := []int64{0}
+	serials, _, err := r.list(ctx)
+	return serials, err
+}
+
+func (r *records) list(ctx context.Context) (serials []int64, newest recordFile, err error) {
+	serials = []int64{0}
 	for list := r.bucket.List(&blob.ListOptions{Prefix: r.dir}); ; {
 		object, err := list.Next(ctx)
 		if errors.Is(err, io.EOF) {
-			return serials, nil
+			r.listed.Store(newest.serial)
+			return serials, newest, nil
 		} else if err != nil {
-			return nil, err
+			return nil, newest, err
 		}
 		if n, err := strconv.ParseInt(strings.TrimSuffix(object.Key[len(r.dir):], ".json"), 10, 64); err == nil {
 			serials = append(serials, n)
+			newest = recordFile{serial: n, stamp: fmt.Sprint(n, object.Size, object.ModTime.UnixNano(), object.MD5)}
 		}
 	}
 }
 
 func (r *records) load(ctx context.Context) (*connector.Record, error) {
 	for {
-		serials, err := r.serials(ctx)
-		if err != nil || len(serials) == 1 {
+		_, file, err := r.list(ctx)
+		if err != nil || file.serial == 0 {
 			return nil, err
 		}
-		data, err := r.bucket.ReadAll(ctx, r.key(slices.Max(serials)))
+		if last := r.read.Load(); last != nil && last.stamp == file.stamp {
+			return connector.Decode[connector.Record](last.data)
+		}
+		file.data, err = r.bucket.ReadAll(ctx, r.key(file.serial))
 		if gcerrors.Code(err) == gcerrors.NotFound {
 			continue // replaced since the listing
 		} else if err != nil {
 			return nil, err
 		}
-		return connector.Decode[connector.Record](data)
+		r.read.Store(&file)
+		return connector.Decode[connector.Record](file.data)
 	}
 }
 
@@ -102,6 +125,13 @@ func (r *records) held() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.saved > 0
+}
+
+// latest reports whether the record, when it was last listed, was one that this process saved.
+func (r *records) latest() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.saved > 0 && r.saved == r.listed.Load()
 }
 
 // fence fails with connector.ErrConflict if a run after that epoch has claimed the pipeline.

@@ -27,6 +27,9 @@ type store struct {
 
 // classify gives an error that only the user can mend the class given.
 func classify(err error, class change.Class) error {
+	if f, ok := errors.AsType[*change.Fault](err); ok && f.Class == change.StopJob {
+		return f // without what package blob puts before it
+	}
 	refused := errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOTDIR) || gcerrors.Code(err) == gcerrors.PermissionDenied
 	if refused && change.ClassOf(err) == change.Passing {
 		return change.Faultf(class, "the target refuses access: %w", err).WithFix("make it a folder that this user can read and write")
@@ -59,7 +62,9 @@ func (s store) put(ctx context.Context, path string, file *datafile.Writer) (dat
 // discard deletes files that no commit names. Vacuum takes any that stay.
 func (s store) discard(paths []string) {
 	for _, path := range paths {
-		_ = s.lake.Bucket.Delete(context.Background(), s.dir+path)
+		if err := s.lake.Bucket.Delete(context.Background(), s.dir+path); err != nil && gcerrors.Code(err) != gcerrors.NotFound {
+			return // a store that is down would make each one wait
+		}
 	}
 }
 
@@ -75,21 +80,39 @@ func paths(files []datafile.Info) []string {
 type openFile struct {
 	*datafile.Reader
 	ctx    context.Context
-	bucket *blob.Bucket
+	lake   *Target
 	key    string
+	nearby nearby
 	failed error // the store's last error
 	passed error
 }
 
 func (s store) open(ctx context.Context, schema *change.Schema, f File, bufferBytes int) (*openFile, error) {
-	o := &openFile{ctx: ctx, bucket: s.lake.Bucket, key: s.dir + f.Path}
+	o := &openFile{ctx: ctx, lake: s.lake, key: s.dir + f.Path, nearby: nearby{credit: f.Size}}
 	var err error
 	o.Reader, err = datafile.Open(o, f.Size, schema, s.lake.Format.Fields(schema), bufferBytes)
+	if err != nil {
+		o.nearby.close()
+	}
 	return o, o.explain(err)
 }
 
+func (o *openFile) Close() {
+	o.Reader.Close()
+	o.nearby.close()
+}
+
 func (o *openFile) ReadAt(p []byte, offset int64) (int, error) {
-	r, err := o.bucket.NewRangeReader(o.ctx, o.key, offset, int64(len(p)), nil)
+	if o.lake.Remote && o.nearby.file == nil {
+		if err := o.copyIfDue(len(p)); err != nil {
+			o.failed = err
+			return 0, err
+		}
+	}
+	if o.nearby.file != nil {
+		return o.readNearby(p, offset)
+	}
+	r, err := o.lake.Bucket.NewRangeReader(o.ctx, o.key, offset, int64(len(p)), nil)
 	if err != nil {
 		o.failed = err
 		return 0, err

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/RoaringBitmap/roaring/v2"
 
@@ -25,6 +26,8 @@ type table struct {
 
 	// known is set while state matches the log, and its files are accounted for.
 	known bool
+	// seen is when the log was last read or written.
+	seen  time.Time
 	state state
 	// endorsed is unset while another engine's rearrangement, found harmless, is in no commit of ours.
 	endorsed bool
@@ -73,7 +76,7 @@ func (t *table) refresh(ctx context.Context) error {
 	if t.work != nil && (err != nil || version != t.state.version() || !slices.Equal(files, t.log.Files())) {
 		t.work.overtaken = true
 	}
-	t.known = err == nil
+	t.known, t.seen = err == nil, time.Now()
 	return err
 }
 
@@ -151,7 +154,7 @@ func (t *table) publish(ctx context.Context, c Commit, next state) error {
 		t.known = false
 		return err
 	}
-	t.state, t.endorsed = next, true
+	t.state, t.endorsed, t.seen = next, true, time.Now()
 	vectors := make(map[File]*roaring.Bitmap, len(t.vectors))
 	for _, f := range t.log.Files() {
 		if dead := c.Delete[f.Path]; dead != nil {

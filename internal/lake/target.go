@@ -1,6 +1,7 @@
 package lake
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/zeebo/xxh3"
 	"gocloud.dev/blob"
@@ -29,7 +32,10 @@ type Options struct {
 	Rewrite bool
 	// MinInterval is the default for the least time between commits.
 	MinInterval time.Duration
-	// Probe returns what would keep the pipeline from writing, without writing.
+	// Remote means that each request costs time and money. The run that holds the
+	// pipeline then looks for other engines' commits only once in MinInterval.
+	Remote bool
+	// Probe returns what would keep the pipeline from writing, and leaves nothing behind.
 	Probe func(context.Context) error
 }
 
@@ -76,12 +82,32 @@ func folder(name string) string {
 	return out.String()
 }
 
+// remoteFolder is folder for an object store. It keeps far less, because deltalake
+// finds no vector below a name with a space, a tilde or a letter outside ASCII, and
+// the stores' drivers escape "__0x" and a last dot in a way of their own.
+func remoteFolder(name string) string {
+	var out strings.Builder
+	for i, c := range []byte(name) {
+		plain := c < utf8.RuneSelf && unicode.IsLetter(rune(c)) || strings.IndexByte("0123456789_-.$", c) >= 0
+		if rest := name[i:]; !plain || rest == "." || strings.HasPrefix(rest, "__0x") || i == 0 && name == ownFolder {
+			fmt.Fprintf(&out, "!%02X", c)
+		} else {
+			out.WriteByte(c)
+		}
+	}
+	return cmp.Or(out.String(), "!")
+}
+
 // lock returns a table that the caller must unlock.
 func (l *Target) lock(name change.Name) *table {
 	l.mu.Lock()
 	t := l.tables[name]
 	if t == nil {
-		dir := folder(name.Schema) + "/" + folder(name.Table) + "/"
+		escape := folder
+		if l.Remote {
+			escape = remoteFolder
+		}
+		dir := escape(name.Schema) + "/" + escape(name.Table) + "/"
 		t = &table{
 			lake: l, name: name, log: l.Format.Log(dir), store: store{l, dir},
 			cache: filepath.Join(l.Cache, fmt.Sprintf("%016x", xxh3.HashString(dir))),
@@ -102,7 +128,7 @@ func (l *Target) Together() bool { return false }
 // Check implements connector.Target.
 func (l *Target) Check(ctx context.Context, tables []*change.Schema) ([]connector.Finding, error) {
 	if err := l.Probe(ctx); err != nil {
-		return []connector.Finding{{Blocking: true, Text: err.Error(), Fix: change.FixOf(err)}}, nil
+		return []connector.Finding{{Blocking: true, Text: classify(err, change.StopJob).Error(), Fix: change.FixOf(err)}}, nil
 	}
 	var findings []connector.Finding
 	for _, s := range tables {
@@ -132,7 +158,7 @@ func (l *Target) Record(ctx context.Context) (*connector.Record, error) {
 func (l *Target) SaveRecord(ctx context.Context, r *connector.Record) error {
 	if !l.records.held() {
 		if err := l.Probe(ctx); err != nil {
-			return err
+			return classify(err, change.StopJob)
 		}
 	}
 	return classify(l.records.save(ctx, r), change.StopJob)
@@ -142,11 +168,14 @@ func (l *Target) SaveRecord(ctx context.Context, r *connector.Record) error {
 func (l *Target) Inspect(ctx context.Context, name change.Name) (connector.Copy, error) {
 	t := l.lock(name)
 	defer t.Unlock()
-	if err := t.refresh(ctx); err != nil {
-		return connector.Copy{}, classify(err, change.StopTable)
-	}
-	if l.records.held() && t.state.Checkpoint != nil && t.state.Damage == "" {
-		t.warn("upkeep", errors.Join(t.endorse(ctx), t.tidy(ctx)))
+	// Trusting what we know risks nothing: a commit checks it, and one that fails unsets known.
+	if !l.Remote || !t.known || time.Since(t.seen) >= l.MinInterval || !l.records.latest() {
+		if err := t.refresh(ctx); err != nil {
+			return connector.Copy{}, classify(err, change.StopTable)
+		}
+		if l.records.held() && t.state.Checkpoint != nil && t.state.Damage == "" {
+			t.warn("upkeep", errors.Join(t.endorse(ctx), t.tidy(ctx)))
+		}
 	}
 	return connector.Copy{Checkpoint: t.state.Checkpoint, Rows: liveRows(t.log.Files()), Mapped: t.state.Mapped, Damage: t.state.Damage}, nil
 }
