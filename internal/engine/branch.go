@@ -146,9 +146,12 @@ func (b *branch) track(c *catalog) {
 		if l.state == Dropped {
 			l.phase, l.state = released, Pending
 		}
+		if l.phase == released && l.state == Loaded && table.Capture != l.table.Capture {
+			l.retryAt = time.Now() // it can stream now, and need not wait for its next reload
+		}
 	}
 	for name, l := range b.lanes {
-		if _, ok := c.tables[name]; !ok && l.phase != held && l.state != Dropped && l.seen.Before(c.readAt) {
+		if _, ok := c.tables[name]; !ok && (l.phase == released || l.phase == resting) && l.state != Dropped && l.seen.Before(c.readAt) {
 			l.phase, l.state, l.err = resting, Dropped, nil
 			b.log.Warn("the table is gone from the source; its copy stays", l.attr())
 		}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 
@@ -62,14 +63,16 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 		return 0, err
 	}
 	p.mu.Lock()
-	first, resyncing := l.schema == nil, l.resyncing()
+	first, resyncing := l.schema == nil || l.table.Capture != table.Capture, l.resyncing()
 	l.view = view{table: table, seen: c.readAt, schema: schema}
 	checkpoint, floor, begun := l.copy.Checkpoint, p.floor, !l.branch.record.Position.IsZero()
 	p.mu.Unlock()
 	if first {
 		l.announce()
 	}
-	if reloaded {
+	if reloaded && !resyncing && l.keepsPast() && checkpoint != nil && !checkpoint.Position.IsZero() {
+		return 0, l.needsResync(cmp.Or(table.Why, "it is to be loaded, and not to follow the log"))
+	} else if reloaded {
 		return toReload, nil
 	}
 
@@ -95,8 +98,7 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 	}
 	if checkpoint != nil || l.commits > 0 || l.copy.Damage != "" {
 		if l.keepsPast() && !resyncing {
-			return 0, change.Faultf(change.StopTable, "the copy needs a reload, which cannot bring back the changes in between: %s", reason).
-				WithFix("to go on from the source's present rows, run `tailrace resync` on the pipeline with --table %s", l.name)
+			return 0, l.needsResync(reason)
 		}
 		l.branch.log.Warn("reloading", l.attr(), slog.String("reason", reason))
 	}
@@ -106,6 +108,12 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 		l.reload = reason
 	}
 	return toLoad, nil
+}
+
+// needsResync is the fault of a copy that keeps the past, where a mirror would reload.
+func (l *lane) needsResync(reason string) error {
+	return change.Faultf(change.StopTable, "the copy needs a reload, which cannot bring back the changes in between: %s", reason).
+		WithFix("to go on from the source's present rows, run `tailrace resync` on the pipeline with --table %s", l.name)
 }
 
 // loadedEarlier reports whether a copy is the result of `load: initial`, which the
@@ -131,7 +139,7 @@ func (p *Pipeline) startPartial(ctx context.Context, l *lane, begun bool) (err e
 	return nil
 }
 
-// announce tells what is unusual about a table, once in a run.
+// announce tells what is unusual about a table, once in a run and whenever its capture changes.
 func (l *lane) announce() {
 	for _, notice := range l.table.Notices {
 		l.branch.log.Warn(notice, l.attr())

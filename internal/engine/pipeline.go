@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -86,11 +87,13 @@ func (p *Pipeline) Run(ctx context.Context) error {
 		b.online, b.hangUp = context.WithCancelCause(p.lasting)
 	}
 
-	for p.ctx.Err() == nil && (p.setback.failures > 0 || !p.finished()) {
+	// The quickest of the last rounds is the cost of looking. The others also set up, or waited.
+	var took [3]time.Duration
+	for i := 0; p.ctx.Err() == nil && (p.setback.failures > 0 || !p.finished()); i++ {
 		started := time.Now()
 		wait := p.retryOrStop(p.round(p.ctx))
-		if wait == 0 {
-			wait = min(p.nextDue(), max(pollEvery, min(pollShare*time.Since(started), time.Minute)))
+		if took[i%len(took)] = time.Since(started); wait == 0 {
+			wait = min(p.nextDue(), max(pollEvery, min(pollShare*slices.Min(took[:]), time.Minute)))
 		}
 		p.awaitRound(wait)
 	}

@@ -100,7 +100,11 @@ func (r *reader) seat(l *lane) {
 	s := &seat{lane: l, feed: r.feeds[i], from: l.position, schema: l.schema, seen: l.seen, text: l.text}
 	r.seats[s.schema.ID], r.seatOf[l] = append(present(r.seats[s.schema.ID]), s), s
 	s.feed.seated.Add(1)
-	s.feed.push(message{kind: join, seat: s})
+	untied := l.copy.Checkpoint == nil || l.copy.Checkpoint.Position.IsZero()
+	if s.feed.push(message{kind: join, seat: s}); untied {
+		// Until a checkpoint ties a schema to the log, a change that leaves no event could go unnoticed.
+		r.mark(s.feed)
+	}
 }
 
 // present returns a copy of seats without those that are gone.

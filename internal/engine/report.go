@@ -54,7 +54,11 @@ func Status(ctx context.Context, cfg Config) (Report, error) {
 	var earliest change.Position
 	for _, b := range p.branches {
 		if err := b.survey(ctx, c); err != nil {
-			return Report{}, err
+			if len(p.branches) == 1 || ctx.Err() != nil {
+				return Report{}, err
+			}
+			b.restore(new(connector.Record), c) // the other targets are still worth showing
+			b.dead = err
 		}
 		for _, l := range b.lanes {
 			if l.state == Streaming || l.state == Paused {

@@ -75,7 +75,7 @@ func (b *branch) takeRequests(stored *connector.Record) {
 		if l == nil || e.Resync <= l.resync {
 			continue
 		}
-		if l.resync = e.Resync; l.state == Stopped || l.state == Loaded {
+		if l.resync = e.Resync; l.phase != inspected && (l.state == Stopped || l.state == Loaded) {
 			l.phase, l.state, l.err, l.setback = released, Pending, nil, setback{retryAt: time.Now()}
 		}
 	}

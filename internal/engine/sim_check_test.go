@@ -29,6 +29,7 @@ const (
 	leak        = "a run leaves something behind"
 	spinning    = "a run is in a busy loop"
 	misuse      = "the engine breaks a contract"
+	gap         = "a copy that keeps the past misses a change, or has it twice"
 	unexplained = "a run or a table stops with no cause"
 )
 
@@ -51,12 +52,18 @@ func (w *world) cause(name string) {
 	}
 }
 
-func (s *store) cause(name string) { s.causes[name], s.upsets[name] = time.Now(), time.Now() }
+func (s *store) cause(name string) {
+	if s.causes[name] = time.Now(); s.upsets[name].Before(time.Now()) {
+		s.upsets[name] = time.Now()
+	}
+}
 
 // upset notes that a table's unfinished loads may start afresh.
-func (w *world) upset(name string) {
+func (w *world) upset(name string, at time.Time) {
 	for _, s := range w.stores {
-		s.upsets[name] = time.Now()
+		if s.upsets[name].Before(at) {
+			s.upsets[name] = at
+		}
 	}
 }
 
@@ -86,15 +93,20 @@ func line(columns []change.Column, cells []string) string {
 	return b.String()
 }
 
-// difference says how a copy differs from the source at a position, or returns "".
-func (db *database) difference(name string, c *copyState, at int) string {
+// equal reports whether a copy holds the source's rows at a position.
+func (db *database) equal(name string, c *copyState, at int) bool {
 	t := db.log[at].tables[name]
-	if t == nil {
-		return "the source has no such table"
+	verdict, known := c.verdicts[t]
+	if !known {
+		verdict = t != nil && (c.unknowable || len(db.difference(name, c, at)) == 0)
+		c.verdicts[t] = verdict
 	}
-	if c.equals == t {
-		return ""
-	}
+	return verdict
+}
+
+// difference returns the rows that a copy has too often or too seldom.
+func (db *database) difference(name string, c *copyState, at int) map[string]int {
+	t := db.log[at].tables[name]
 	surplus, optional := make(map[string]int, len(t.rows)), map[string]bool{}
 	for _, cells := range c.rows {
 		surplus[line(c.checkpoint.Schema.Columns, cells)]++
@@ -107,23 +119,16 @@ func (db *database) difference(name string, c *copyState, at int) string {
 		}
 	}
 	maps.DeleteFunc(surplus, func(text string, n int) bool {
-		return n == 0 || n < 0 && optional[text] || c.checkpoint.Partial && t.keyed && db.changesAfter(name, text, at)
+		return n == 0 || n < 0 && optional[text] || c.ahead && t.keyed && db.changesAfter(name, text, at)
 	})
-	if len(surplus) == 0 {
-		if !c.checkpoint.Partial {
-			c.equals = t
-		}
-		return ""
-	}
-	return fmt.Sprintf("at %d it has these rows too often or too seldom: %v", at, surplus)
+	return surplus
 }
 
-// changesAfter reports whether a line's key changes after a position. A partial
-// copy reads some rows from the source as it is now, so such a row may be ahead.
+// changesAfter reports whether a line's key changes after a position.
 func (db *database) changesAfter(name, text string, at int) bool {
 	key, _, _ := strings.Cut(strings.TrimPrefix(text, "B="), " ")
 	return slices.ContainsFunc(db.log[at+1:], func(e entry) bool {
-		return e.tables[name] == nil || e.tables[name].stamp() != db.log[at].tables[name].stamp() || slices.ContainsFunc(e.events, func(ev event) bool {
+		return e.tables[name] == nil || e.tables[name].rewritten > at || e.tables[name].published != db.log[at].tables[name].published || slices.ContainsFunc(e.events, func(ev event) bool {
 			return ev.table.name == name && (ev.before == nil && ev.after == nil || ev.before != nil && ev.before[idColumn] == key || ev.after != nil && ev.after[idColumn] == key)
 		})
 	})
@@ -134,17 +139,15 @@ func (s *store) checkAt(kind, name string, c *copyState, at int) {
 	db := s.w.db
 	if at > db.head() {
 		s.w.violate(kind, "%s of %s is at %d, after the end of the log", name, s.name, at)
-	} else if c.damage == "" && !outdated(db.log[at].tables[name], c.checkpoint.Schema) {
-		if d := db.difference(name, c, at); d != "" {
-			s.w.violate(kind, "%s of %s: %s", name, s.name, d)
-		}
+	} else if c.damage == "" && !outdated(db.log[at].tables[name], c.checkpoint.Schema) && !db.equal(name, c, at) {
+		s.w.violate(kind, "at %d, %s of %s has these rows too often or too seldom: %v", at, name, s.name, db.difference(name, c, at))
 	}
 }
 
 // matchesSince reports whether a copy equals the source at one position or another from first on.
 func (db *database) matchesSince(name string, c *copyState, first int) bool {
 	for at := first; at <= db.head(); at++ {
-		if (at == first || db.log[at].tables[name] != db.log[at-1].tables[name]) && db.difference(name, c, at) == "" {
+		if db.equal(name, c, at) {
 			return true
 		}
 	}
@@ -182,12 +185,44 @@ func (x *txn) checkCommit(name string, was, now *copyState, w *work) {
 	case w == nil && !last.Position.IsZero() && next.Schema.Equal(last.Schema):
 		x.w.violate(idleCommit, "%s of %s", name, x.name)
 	case last.Position.IsZero():
+		// Nothing tells a new copy what has changed with no event since the position that it starts from.
+		now.unknowable = outdated(x.w.db.log[min(at, x.w.db.head())].tables[name], next.Schema)
 		if now.since, now.loadedAt = at, x.process.started; !next.Partial || x.process.cfg.Load != engine.Incremental {
 			x.w.violate(inexact, "%s follows the log with no load to start from", name)
 		}
 	}
 	if at != 0 {
 		x.checkAt(inexact, name, now, at)
+	}
+	if x.journal && !last.Position.IsZero() {
+		x.checkJournal(name, was, next, w)
+	}
+}
+
+// checkJournal demands each change once and in order, and no load unless the user has asked for it.
+func (x *txn) checkJournal(name string, was *copyState, next *connector.Checkpoint, w *work) {
+	if next.Generation != was.checkpoint.Generation {
+		if x.resyncs[name].IsZero() {
+			x.w.violate(gap, "%s of %s is reloaded unasked", name, x.name)
+		}
+		return
+	}
+	var want, got []int
+	for at := indexOf(was.checkpoint.Position) + 1; at <= min(indexOf(next.Position), x.w.db.head()); at++ {
+		for _, ev := range x.w.db.log[at].events {
+			if ev.table.id == next.Schema.ID {
+				want = append(want, at)
+			}
+		}
+	}
+	for i := 0; w != nil && i < len(w.origins); i++ {
+		o := w.origins[i]
+		if got = append(got, indexOf(o.At)); i > 0 && o.At == w.origins[i-1].At && o.Ordinal <= w.origins[i-1].Ordinal {
+			x.w.violate(gap, "the changes of transaction %s to %s are not numbered in order", o.At.At, name)
+		}
+	}
+	if !slices.Equal(got, want) {
+		x.w.violate(gap, "%s of %s gets changes of the transactions %v, and not %v", name, x.name, got, want)
 	}
 }
 
@@ -219,14 +254,14 @@ func (x *txn) checkLoad(name string, was, now *copyState, w *work) {
 	if next.Load != nil {
 		return
 	}
-	now.loadedAt, now.replacedAt = now.loadingAt, time.Now()
+	now.loadedAt, now.replacedAt, now.unknowable = now.loadingAt, time.Now(), false
 	switch {
 	case w == nil || !w.replaced || next.Partial:
 		x.w.violate(inexact, "a load of %s ends without replacing its rows", name)
 	case !cut.IsZero():
 	case !db.matchesSince(name, now, x.process.startedAt):
-		x.w.violate(inexact, "%s of %s is not the source at any one time: %s", name, x.name, db.difference(name, now, db.head()))
-	case x.process.cfg.Load != engine.Initial && last.Generation > 0 && last.Position.IsZero() && last.Load == nil && was.damage == "" &&
+		x.w.violate(inexact, "%s of %s is not the source at any one time", name, x.name)
+	case x.process.cfg.Load != engine.Initial && last.Generation > 0 && last.Position.IsZero() && last.Load == nil && was.damage == "" && x.resyncs[name].IsZero() &&
 		last.Schema.Equal(next.Schema) && slices.Equal(sorted(was.rows), sorted(now.rows)):
 		x.w.violate(idleCommit, "%s of %s is replaced by the same rows", name, x.name)
 	}
@@ -296,7 +331,7 @@ func durable(c *connector.Checkpoint, r *connector.Record) int {
 func (w *world) checkAcknowledgement(pr *process, at int) {
 	for _, s := range w.stores {
 		if s.record == nil || indexOf(s.record.Position) < at {
-			if w.seen["target lets go"]++; !pr.overBudget || !pr.troubled[s.name] {
+			if w.seen["target lets go"]++; !pr.overBudget || !pr.troubled[s.name] || s.journal {
 				w.violate(early, "%d is past the record of %s", at, s.name)
 			}
 			s.cause(everything)
@@ -314,7 +349,7 @@ func (s *store) checkPromise(pr *process, r *connector.Record) {
 		need, loading := durable(c.checkpoint, r), c.checkpoint.Load != nil
 		switch {
 		case need == 0, need >= at, !pr.cfg.Rules.Selects(nameOf(name)):
-		case pr.overBudget && (pr.refused[name] || pr.troubled[s.name] || pr.troubled[w.db.name]):
+		case pr.overBudget && !s.journal && (pr.refused[name] || pr.troubled[s.name] || pr.troubled[w.db.name]):
 			w.seen["table lets go"]++
 			s.cause(name)
 		case loading && !happened(s.upsets, name, c.loadingAt), !loading && !happened(s.causes, name, c.loadedAt):
@@ -346,11 +381,11 @@ func (w *world) checkReturn(pr *process) {
 	anyStopped := false
 	for _, t := range report.Tables {
 		name := strings.TrimPrefix(t.Table, "main.")
-		s := w.stores[slices.IndexFunc(w.stores, func(s *store) bool { return s.name == t.Target })]
+		s := w.store(t.Target)
 		c, from := s.tables[name], w.db.log[pr.startedAt].tables[name]
 		switch {
 		case t.State == engine.Stopped:
-			if anyStopped = true; !pr.refused[name] && !exhausted && !superseded {
+			if anyStopped = true; !pr.refused[name] && !exhausted && !superseded && !(s.journal && (c == nil || happened(s.causes, name, c.loadedAt))) {
 				w.violate(unexplained, "%s of %s: %s", name, s.name, t.Error)
 			}
 		case pr.err != nil, pr.stopping, superseded, from == nil, t.State == engine.Dropped:

@@ -144,6 +144,11 @@ func (db *database) transact(f func(*transaction)) {
 	if tx.visible = tx.committed.Add(tx.delay); tx.delay > 0 && tx.visible.Before(last.visible) {
 		tx.visible = last.visible
 	}
+	for _, ev := range tx.events {
+		if ev.before == nil && ev.after == nil {
+			db.w.upset(ev.table.name, tx.visible)
+		}
+	}
 	tx.bytes += int64(1 + len(tx.events))
 	db.log = append(db.log, tx.entry)
 	close(db.grown)
@@ -166,6 +171,13 @@ func (tx *transaction) emit(t *table, before, after []string) {
 	}
 }
 
+// lock stands for the wait until the transaction that last wrote a row is visible.
+func (tx *transaction) lock(r row) {
+	if r.written < tx.at && tx.db.log[r.written].visible.After(tx.committed) {
+		tx.db.log[r.written].visible = tx.committed
+	}
+}
+
 func (tx *transaction) insert(name string, page int, cells ...string) {
 	t := tx.edit(name)
 	for len(cells) < len(t.columns) {
@@ -178,6 +190,7 @@ func (tx *transaction) insert(name string, page int, cells ...string) {
 // update sets one cell of row i, and moves the row. As with a large value, the log of a keyed table omits an unchanged body.
 func (tx *transaction) update(name string, i, page, column int, value string) {
 	t := tx.edit(name)
+	tx.lock(t.rows[i])
 	before, after := t.rows[i].cells, slices.Clone(t.rows[i].cells)
 	after[column] = value
 	t.rows[i] = row{after, page, tx.at}
@@ -190,6 +203,7 @@ func (tx *transaction) update(name string, i, page, column int, value string) {
 
 func (tx *transaction) remove(name string, i int) {
 	t := tx.edit(name)
+	tx.lock(t.rows[i])
 	tx.emit(t, t.rows[i].cells, nil)
 	t.rows = slices.Delete(t.rows, i, i+1)
 }
@@ -198,7 +212,6 @@ func (tx *transaction) truncate(name string) {
 	t := tx.edit(name)
 	t.rows = nil
 	tx.emit(t, nil, nil)
-	tx.db.w.upset(name)
 }
 
 func (tx *transaction) create(name string, keyed bool) {
@@ -227,7 +240,7 @@ func (tx *transaction) addColumn(name, value string) {
 	t.lastColumn++
 	t.columns = append(slices.Clone(t.columns), change.Column{Name: fmt.Sprint("c", len(t.columns)), ID: t.lastColumn, Type: change.Type{Kind: change.String}})
 	t.reshape(func(cells []string) []string { return append(cells, value) })
-	if tx.db.w.upset(name); value != null {
+	if tx.db.w.upset(name, time.Now()); value != null {
 		t.rewritten = tx.at
 		tx.db.w.cause(name)
 	}

@@ -134,7 +134,7 @@ func (h *history) alter() string {
 			tx.rewrite(name)
 		case "remark":
 			tx.edit(name).remarks++
-			h.db.w.upset(name)
+			h.db.w.upset(name, time.Now())
 		case "drop":
 			tx.drop(name)
 		case "switch capture":

@@ -71,6 +71,11 @@ func (w *world) connect() *process {
 		if w.wrapTarget != nil {
 			t = w.wrapTarget(t)
 		}
+		if s.forgetful {
+			t = forgetful{t}
+		} else if s.journal {
+			t = journal{t}
+		}
 		pr.cfg.Targets = append(pr.cfg.Targets, engine.Destination{Address: s.name, Target: t, Interval: w.interval})
 	}
 	return pr

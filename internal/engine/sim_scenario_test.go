@@ -3,11 +3,11 @@ package engine_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -25,7 +25,7 @@ func randomSettings(r *rand.Rand) settings {
 	s := settings{
 		load: pick(r, engine.Both, engine.Both, engine.Both, engine.Both, engine.Both, engine.Incremental, engine.Incremental, engine.Initial),
 		once: r.IntN(4) == 0, retries: engine.Forever, memory: pick[int64](r, 0, 300, 8<<10, 256<<20),
-		holdLog: pick[int64](r, math.MaxInt64, math.MaxInt64, 300), workers: 1 + r.IntN(4), noSide: r.IntN(5) == 0,
+		holdLog: pick[int64](r, math.MaxInt64, math.MaxInt64, 300), workers: 1 + r.IntN(4), noSide: r.IntN(5) == 0, merges: r.IntN(4) == 0,
 		interval:  pick(r, 0, 0, 200*time.Millisecond, time.Second, 5*time.Second),
 		chunkTime: pick(r, 0, 100*time.Millisecond, 600*time.Millisecond, 600*time.Millisecond),
 		failing:   pick(r, 0, 0, 2, 10, 40), losing: pick(r, 0, 20, 100), stalling: pick(r, 0, 0, 0, 3),
@@ -34,7 +34,8 @@ func randomSettings(r *rand.Rand) settings {
 		s.retries = pick(r, 0, 3, 3, 10)
 	}
 	for range pick(r, 1, 1, 2, 3) {
-		s.together = append(s.together, r.IntN(2) == 0)
+		sort := r.IntN(6)
+		s.targets = append(s.targets, nature{together: r.IntN(2) == 0, forgetful: sort == 0, journal: sort == 1})
 	}
 	return s
 }
@@ -146,6 +147,8 @@ func (s *scenario) step() {
 		s.stop(s.run)
 	case n < 38:
 		s.takeOver()
+	case n < 41:
+		s.resync(table)
 	case n < 63:
 		s.locked(func() { s.note("%s, at %d", s.history.alter(), s.db.head()) })
 	case n < 67:
@@ -173,6 +176,20 @@ func (s *scenario) step() {
 	default:
 		s.isolate(store, table)
 	}
+}
+
+// resync is the user's command, which may fail like any other.
+func (w *world) resync(table string) {
+	asked := func() {
+		w.note("resync %s", table)
+		w.cause(table)
+		for _, s := range w.stores {
+			s.resyncs[table] = time.Now()
+		}
+	}
+	w.locked(asked)
+	_, _ = engine.Resync(context.Background(), w.connect().cfg, func(n change.Name) bool { return n.Table == table })
+	w.locked(asked)
 }
 
 func (w *world) deny(table string) {
@@ -268,7 +285,8 @@ func (s *scenario) isolate(broken *store, table string) {
 		s.db.transact(func(tx *transaction) { tx.bytes += 1000 })
 		grownAt = s.db.head()
 	})
-	if s.holdLog < 1000 && !s.await(patience, func() bool {
+	keepsPast := slices.ContainsFunc(s.stores, func(s *store) bool { return s.journal })
+	if s.holdLog < 1000 && !keepsPast && !s.await(patience, func() bool {
 		streaming := slices.ContainsFunc(s.run.pipeline.Report().Tables, func(t engine.TableReport) bool {
 			return t.State == engine.Streaming && (table != everything || t.Target != broken.name) && t.Table != "main."+table
 		})
@@ -286,12 +304,15 @@ func (w *world) awaitCurrent(pr *process, healthy func(*store, string) bool) {
 	ok := w.await(patience, func() bool {
 		report := pr.pipeline.Report()
 		for _, s := range w.stores {
+			if pr.cfg.Retries != engine.Forever && pr.troubled[s.name] {
+				continue // the run may have given it up
+			}
 			for _, name := range slices.Sorted(maps.Keys(w.db.tables())) {
 				stopped := slices.ContainsFunc(report.Tables, func(t engine.TableReport) bool {
 					return t.Target == s.name && t.Table == "main."+name && t.State == engine.Stopped
 				})
 				if !pr.returned && !stopped && healthy(s, name) && !s.current(name, goal) {
-					behind = fmt.Sprintf("%s of %s has not reached %d: %+v", name, s.name, goal, report.Tables)
+					behind = name + " of " + s.name
 					return false
 				}
 			}
@@ -299,7 +320,7 @@ func (w *world) awaitCurrent(pr *process, healthy func(*store, string) bool) {
 		return true
 	})
 	if !ok {
-		w.locked(func() { w.violate(stalled, "%s", behind) })
+		w.locked(func() { w.violate(stalled, "%s has not reached %d: %+v", behind, goal, pr.pipeline.Report().Tables) })
 	}
 }
 
@@ -327,11 +348,14 @@ func (s *scenario) settle() {
 	}
 	s.awaitEnd(s.run)
 	// A value that has been corrected is still in the log, and may stop its table once more.
-	for range 2 {
-		if s.sound() {
-			s.run = s.connect()
-			s.run.cfg.Once, s.run.cfg.Retries = true, 3
-			s.awaitEnd(s.run.start())
+	for again, runs := true, 0; again && runs < 3 && s.sound(); runs++ {
+		s.run = s.connect()
+		s.run.cfg.Once, s.run.cfg.Retries, again = true, 3, false
+		s.awaitEnd(s.run.start())
+		for _, t := range s.run.pipeline.Report().Tables {
+			if again = again || t.State == engine.Stopped; t.State == engine.Stopped && s.store(t.Target).journal {
+				s.resync(strings.TrimPrefix(t.Table, "main."))
+			}
 		}
 	}
 	s.locked(s.checkFinal)

@@ -17,6 +17,8 @@ type stream struct {
 	sink     connector.Sink
 	side     bool
 	slot, at int
+	// end is the next position with a Commit, if the source merges transactions.
+	end int
 }
 
 func (s *source) Stream(ctx context.Context, from change.Position, side bool, sink connector.Sink) error {
@@ -45,7 +47,7 @@ func (s *source) Stream(ctx context.Context, from change.Position, side bool, si
 				}
 				timer.Stop()
 			}
-		case len(next.events) > 0:
+		case len(next.events) > 0 || db.w.merges:
 			err = st.deliver(ctx, next)
 		}
 		if err != nil {
@@ -67,7 +69,7 @@ func (st *stream) open() error {
 	case st.at < db.earliest:
 		return fmt.Errorf("the log starts at %d, after %d", db.earliest, st.at)
 	case st.side && db.w.noSide:
-		db.w.upset(everything)
+		db.w.upset(everything, time.Now())
 		db.w.seen["no side stream"]++
 		return connector.ErrNoSideStream
 	case st.side:
@@ -102,7 +104,9 @@ func (st *stream) look(ctx context.Context) (next *entry, grown chan struct{}, e
 		db.earliest = db.acknowledged
 	}
 	if st.at < db.head() {
-		st.at++
+		if st.at++; st.end < st.at {
+			st.end = db.head()
+		}
 		next = new(db.log[st.at])
 	}
 	return next, db.grown, nil
@@ -126,6 +130,9 @@ func (st *stream) deliver(ctx context.Context, e *entry) error {
 		if err != nil {
 			return err
 		}
+	}
+	if st.db.w.merges && st.at < st.end {
+		return nil
 	}
 	return st.sink.Commit(at)
 }

@@ -24,16 +24,20 @@ type copyState struct {
 	loadedAt, loadingAt, replacedAt time.Time
 	// since is the position after which a partial copy has every change.
 	since int
-	// equals saves comparing the rows with the same table again.
-	equals *table
+	// ahead is set if some rows may have been read from the source later than the checkpoint says.
+	ahead bool
+	// unknowable is set for a partial copy that cannot be expected to be exact.
+	unknowable bool
+	// verdicts saves comparing the rows with the same table again.
+	verdicts map[*table]bool
 }
 
 // store is what a target holds.
 type store struct {
 	system
-	w        *world
-	together bool
-	record   *connector.Record
+	w *world
+	nature
+	record *connector.Record
 	// owner saved the record.
 	owner  *process
 	tables map[string]*copyState
@@ -44,12 +48,14 @@ type store struct {
 	commits int
 	// causes is when each table last got a reason to reload, and upsets one to start a load afresh.
 	causes, upsets map[string]time.Time
+	// resyncs is when the user last asked for one.
+	resyncs map[string]time.Time
 }
 
-func newStore(w *world, name string, together bool) *store {
+func newStore(w *world, name string, n nature) *store {
 	return &store{
-		system: system{name: name}, w: w, together: together, tables: map[string]*copyState{},
-		staged: map[connector.Staged][][]string{}, causes: map[string]time.Time{}, upsets: map[string]time.Time{},
+		system: system{name: name}, w: w, nature: n, tables: map[string]*copyState{},
+		staged: map[connector.Staged][][]string{}, causes: map[string]time.Time{}, upsets: map[string]time.Time{}, resyncs: map[string]time.Time{},
 	}
 }
 
@@ -87,7 +93,7 @@ func (s *store) restore(name string, commits int) {
 func (s *store) damage(name string) {
 	if c := s.tables[name]; c != nil {
 		damaged := *c
-		damaged.rows, damaged.equals, damaged.damage = c.rows[len(c.rows)/2:], nil, "another engine has deleted rows"
+		damaged.rows, damaged.verdicts, damaged.damage = c.rows[len(c.rows)/2:], map[*table]bool{}, "another engine has deleted rows"
 		s.tables[name] = &damaged
 		s.cause(name)
 	}
@@ -108,6 +114,16 @@ type target struct {
 	*store
 	writing map[change.Name]*txn
 }
+
+type forgetful struct{ connector.Target }
+
+func (forgetful) Forgetful() {}
+
+type journal struct{ connector.Target }
+
+func (journal) Mirrors(change.Name) bool { return false }
+
+func (journal) KeepsPast(change.Name) bool { return true }
 
 func (t *target) call(ctx context.Context, op string, effect func() error) error {
 	return t.process.call(ctx, &t.system, op, effect)
@@ -138,7 +154,10 @@ func (t *target) SaveRecord(ctx context.Context, r *connector.Record) error {
 		}
 		t.w.note("%s %s saves the record at %d, epoch %d", t.process.name, t.name, indexOf(r.Position), r.Epoch)
 		t.checkRecord(r)
-		t.record, t.owner = cloneRecord(r), t.process
+		if t.record == nil || t.record.Epoch != r.Epoch {
+			t.owner = t.process
+		}
+		t.record = cloneRecord(r)
 		return nil
 	})
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/engine"
 )
 
 type txn struct {
@@ -22,6 +23,10 @@ type work struct {
 	replaced bool
 	staged   []connector.Staged
 	failed   bool
+	// lenient is set for a partial journal, which also gets the rows that have left the source.
+	lenient bool
+	// origins has an entry for each change.
+	origins []change.Origin
 }
 
 func (t *target) Begin(ctx context.Context) (connector.Txn, error) {
@@ -43,7 +48,7 @@ func (x *txn) on(ctx context.Context, op string, name change.Name, f func(*work)
 			x.w.violate(misuse, "%s writes %s in two transactions at once, or in one that has ended", x.process.name, name)
 		}
 		if w = x.works[name]; w == nil {
-			w = new(work)
+			w = &work{lenient: x.journal && x.process.cfg.Load == engine.Incremental}
 			if c := x.tables[name.Table]; c != nil {
 				w.rows = slices.Clone(c.rows)
 			}
@@ -73,6 +78,20 @@ func (x *txn) Write(ctx context.Context, b *change.Batch) error {
 	return x.on(ctx, "Write ", b.Schema.Name, func(w *work) error {
 		if c := x.tables[b.Schema.Name.Table]; c != nil && c.damage != "" && !w.replaced {
 			return change.Faultf(change.Reload, "%s", c.damage)
+		}
+		if x.forgetful && slices.Contains(b.Columns[bodyColumn].States, change.Unchanged) {
+			x.w.violate(misuse, "a forgetful target gets an unchanged cell")
+		}
+		for i, o := range b.Origins {
+			end := b.Len()
+			if i+1 < len(b.Origins) {
+				end = b.Origins[i+1].Row
+			}
+			for row := o.Row; row < end && x.journal; row++ {
+				if b.Ops[row] != change.Before {
+					w.origins = append(w.origins, o.From(row, 0))
+				}
+			}
 		}
 		return w.apply(b)
 	})
@@ -108,7 +127,9 @@ func (w *work) apply(b *change.Batch) error {
 			}
 		}
 		if cells[bodyColumn] == unchanged {
-			if old == nil {
+			if old == nil && w.lenient {
+				old = []string{null, null, "lost"}
+			} else if old == nil {
 				return change.Faultf(change.Reload, "no old row can fill an unchanged cell of %s", b.DescribeRow(i))
 			}
 			cells[bodyColumn] = old[bodyColumn]
@@ -197,7 +218,8 @@ func (x *txn) publish(step connector.Step) {
 	if was != nil {
 		*now = *was
 	}
-	now.checkpoint, now.previous, now.equals = cloneCheckpoint(step.Next), was, nil
+	now.checkpoint, now.previous, now.verdicts = cloneCheckpoint(step.Next), was, map[*table]bool{}
+	now.ahead = step.Next.Partial || x.forgetful && (w == nil && now.ahead || w != nil && !w.replaced)
 	if w != nil {
 		if now.rows = w.rows; w.replaced {
 			now.damage, now.live = "", w.staged

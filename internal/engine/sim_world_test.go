@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -42,15 +43,17 @@ type world struct {
 
 // settings is what stays the same through a simulation.
 type settings struct {
-	load      engine.LoadType
-	once      bool
-	retries   int
-	memory    int64
-	holdLog   int64
-	workers   int
-	interval  time.Duration
-	together  []bool // one for each target
-	noSide    bool
+	load     engine.LoadType
+	once     bool
+	retries  int
+	memory   int64
+	holdLog  int64
+	workers  int
+	interval time.Duration
+	targets  []nature
+	noSide   bool
+	// merges makes the source commit only at the end of its log, as triggers must.
+	merges    bool
 	chunkTime time.Duration
 	// Of a thousand calls, so many fail, lose their reply, and take seconds.
 	failing, losing, stalling int
@@ -60,13 +63,24 @@ type settings struct {
 	wrapTarget func(connector.Target) connector.Target
 }
 
+// nature is a kind of target.
+type nature struct {
+	together bool
+	// At most one of these is set: it is a connector.Forgetful, or a connector.Journal that keeps the past.
+	forgetful, journal bool
+}
+
 func newWorld(seed uint64, s settings) *world {
 	w := &world{settings: s, seed: seed, began: time.Now(), draws: map[string]uint64{}, seen: map[string]int{}, logged: map[string]int{}}
 	w.db = newDatabase(w)
-	for i, together := range s.together {
-		w.stores = append(w.stores, newStore(w, fmt.Sprint("target", i), together))
+	for i, n := range s.targets {
+		w.stores = append(w.stores, newStore(w, fmt.Sprint("target", i), n))
 	}
 	return w
+}
+
+func (w *world) store(name string) *store {
+	return w.stores[slices.IndexFunc(w.stores, func(s *store) bool { return s.name == name })]
 }
 
 // locked runs f under w.mu.
