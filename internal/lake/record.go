@@ -59,7 +59,7 @@ func (r *records) list(ctx context.Context) (serials []int64, newest recordFile,
 		}
 		if n, err := strconv.ParseInt(strings.TrimSuffix(object.Key[len(r.dir):], ".json"), 10, 64); err == nil {
 			serials = append(serials, n)
-			newest = recordFile{serial: n, stamp: fmt.Sprint(n, object.Size, object.ModTime.UnixNano(), object.MD5)}
+			newest = recordFile{serial: n, stamp: fmt.Sprintf("%d %d %d %x", n, object.Size, object.ModTime.UnixNano(), object.MD5)}
 		}
 	}
 }

@@ -81,7 +81,7 @@ func TestOutageDuringACommit(t *testing.T) {
 		for i, lands := range []bool{false, true} {
 			var down atomic.Bool
 			r.Meddle(func(w http.ResponseWriter, q *http.Request, store http.Handler) {
-				if !down.Load() && !(isWrite(q) && strings.Contains(q.RequestURI, "_delta_log")) {
+				if commits := isWrite(q) && strings.Contains(q.RequestURI, "_delta_log"); !commits && !down.Load() {
 					store.ServeHTTP(w, q)
 					return
 				}
