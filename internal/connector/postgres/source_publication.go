@@ -237,6 +237,9 @@ func among(names []change.Name) func(change.Name) bool {
 func (s *source) Remove(ctx context.Context) ([]string, error) {
 	var removed []string
 	if !s.dbaSlot || s.slot != s.ownName {
+		if err := s.abortOwnSlot(ctx); err != nil {
+			return nil, err
+		}
 		dropped, err := s.dropOwnSlot(ctx)
 		if err != nil {
 			return nil, err

@@ -55,7 +55,9 @@ func (s *source) connectSender(ctx context.Context) (*sender, error) {
 }
 
 // temporarySlot names a slot that ends with the connection.
-func (w *sender) temporarySlot() string { return fmt.Sprint("tailrace_temporary_", w.pid) }
+func (w *sender) temporarySlot() string { return fmt.Sprint(temporaryPrefix, w.pid) }
+
+const temporaryPrefix = "tailrace_temporary_"
 
 // command runs a replication command that returns one row, of at least that many columns.
 func (w *sender) command(ctx context.Context, command string, columns int) ([][]byte, error) {

@@ -111,6 +111,17 @@ func refusal(findings []connector.Finding) error {
 	return &change.Fault{Class: change.StopJob, Err: errors.New(strings.Join(texts, "; ")), Fix: strings.Join(fixes, "\n")}
 }
 
+// abortOwnSlot ends the making of our slot. That waits for other sessions for as
+// long as they take, and meanwhile its run cannot notice that it was removed.
+func (s *source) abortOwnSlot(ctx context.Context) error {
+	err := s.exec(ctx, `SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots
+		WHERE slot_name = $1 AND database = current_database() AND confirmed_flush_lsn IS NULL`, s.ownName)
+	if codeOf(err) == codeNoPrivilege {
+		return nil // Another role's run is waited for.
+	}
+	return err
+}
+
 func (s *source) dropOwnSlot(ctx context.Context) (dropped bool, err error) {
 	sl, err := s.awaitSlot(ctx, s.ownName)
 	if err != nil || !sl.Suits {
@@ -147,11 +158,9 @@ func (w *sender) createSlot(ctx context.Context, arguments string) (start lsn, s
 	defer every(interval, func() {
 		var blockers string
 		var busy bool
-		err := w.source.askRow(ctx, `SELECT coalesce(string_agg(CASE b WHEN 0 THEN 'a prepared transaction' ELSE concat('process ', b,
-			' of ' || a.usename, ' (' || nullif(a.application_name, '') || ')', ', open since ' || date_trunc('second', a.xact_start)) END, '; '), ''), `+isBusy+`
-			FROM unnest(pg_blocking_pids($1)) b LEFT JOIN pg_stat_activity a ON a.pid = b`, []any{w.pid}, &blockers, &busy)
+		err := w.source.askRow(ctx, "SELECT "+blockersOf("SELECT $1::int")+", "+isBusy, []any{w.pid}, &blockers, &busy)
 		if blockers != "" && blockers != reported {
-			w.source.log.Warn("waiting for an open transaction to end before the log can be cut", "blocked_by", blockers)
+			w.source.log.Warn("the load waits for an open transaction to end", "reason", blockers)
 			reported = blockers
 		}
 		if idle += interval; err == nil && busy {
@@ -176,6 +185,17 @@ func (w *sender) createSlot(ctx context.Context, arguments string) (start lsn, s
 	return start, string(row[2]), err
 }
 
+// blockersOf describes, in SQL, the transactions for which the processes that a query returns are waiting.
+func blockersOf(processes string) string {
+	return `(SELECT coalesce(string_agg(DISTINCT CASE b WHEN 0 THEN 'a prepared transaction' ELSE concat('process ', b,
+		' of ' || a.usename, ' (' || nullif(a.application_name, '') || ')', ', open since ' || date_trunc('second', a.xact_start)) END, '; '), '')
+		FROM (` + processes + `) waiting (pid), unnest(pg_blocking_pids(waiting.pid)) b LEFT JOIN pg_stat_activity a ON a.pid = b)`
+}
+
+// slotMakers are the processes that are making the slot $1, or a load's.
+const slotMakers = `SELECT active_pid FROM pg_replication_slots WHERE confirmed_flush_lsn IS NULL
+	AND database = current_database() AND (slot_name = $1 OR starts_with(slot_name, '` + temporaryPrefix + `'))`
+
 // isBusy tells a server process $1 that is at work from one whose answer is not getting through.
 const isBusy = `EXISTS (SELECT FROM pg_stat_activity WHERE pid = $1 AND state NOT LIKE 'idle%' AND wait_event IS DISTINCT FROM 'ClientWrite')`
 
@@ -186,10 +206,19 @@ func (s *source) Backlog(ctx context.Context, pos change.Position) (connector.Ba
 	if err != nil {
 		return connector.Backlog{}, err
 	}
+	var blockers string
+	if err := s.askRow(ctx, "SELECT "+blockersOf(slotMakers), []any{s.slot}, &blockers); err != nil {
+		return connector.Backlog{}, err
+	}
 	here, err := s.identify(ctx)
 	backlog := connector.Backlog{Bytes: sl.Retained, Pending: pos.At < here.at.String()}
-	if sl.Exists {
-		backlog.Holder = "replication slot " + s.slot
+	switch name := "replication slot " + s.slot; {
+	case sl.Lost:
+		backlog.Holder = name + ", which has lost its log, so the tables need a reload"
+	case sl.Exists && blockers != "":
+		backlog.Holder = name + ", while a load waits for an open transaction to end: " + blockers
+	case sl.Exists:
+		backlog.Holder = name
 	}
 	return backlog, err
 }
