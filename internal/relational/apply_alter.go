@@ -70,6 +70,16 @@ func (t *target) alter(was, now *change.Schema, columns map[string]Column) (a Al
 	}
 	a.Rekey = was.Versioned != now.Versioned || len(now.Key) == 0 && len(a.Drop)+len(retyped) > 0 ||
 		!slices.EqualFunc(was.Key, now.Key, func(old, i int) bool { return heirs[old] == i && !slices.Contains(retyped, i) })
+	for _, old := range was.Key {
+		name := oldNames[old]
+		if done[old] {
+			name = newNames[heirs[old]]
+		}
+		if c, ok := columns[t.Fold(name)]; ok && a.Rekey {
+			c.NotNull = false
+			columns[t.Fold(name)] = c
+		}
+	}
 	return a, retyped
 }
 

@@ -30,12 +30,15 @@ func (x *txn) Commit(ctx context.Context, steps []connector.Step) []error {
 	x.Rollback()
 	errs := make([]error, len(steps))
 	for i, w := range works {
+		x.inspections.void(steps[i].Next.Schema.Name)
 		if errs[i] = cmp.Or(w.err, err); errs[i] != nil || w.table != nil {
 			x.forget(steps[i].Next.Schema.Name)
 		}
 	}
 	if err == nil {
 		x.tidy(ctx, loads)
+	} else {
+		x.inspections.voidAll()
 	}
 	return errs
 }

@@ -23,6 +23,11 @@ func (x *txn) flush(ctx context.Context) {
 	for x.broken == nil && x.attempt(ctx) {
 	}
 	for _, w := range x.works {
+		// Only a table that is busy now keeps its buffers, or many could each keep a window's worth.
+		if w.rows != nil && 4*(w.rows.Size()+entryBytes*w.rows.Len()) < x.held {
+			w.window = window{}
+			w.extend(w.layout.Schema)
+		}
 		w.clear()
 		w.care, w.strayKeys = trusting, false
 	}
@@ -125,7 +130,7 @@ func (x *txn) recover(ctx context.Context, steps []step, err error) {
 	switch {
 	case w.bound() && (trouble == Dangling || short && last.Where != ""):
 		x.fail(w, x.lift(ctx, w))
-	case keyed && w.care == trusting && (short || trouble == Duplicate):
+	case keyed && w.care == trusting && (short || trouble == Duplicate || trouble == BadData || trouble == Refused):
 		_ = x.lookUp(ctx, w) // It has failed the work, if it has failed.
 	case keyed && w.care == checking && trouble == Duplicate:
 		w.care = circuitous

@@ -98,7 +98,7 @@ func (x *txn) land(ctx context.Context, w *work) error {
 	}
 	promoted := l.Found == nil && x.db.Promote(stage, l) != nil
 	// Rows are matched by key only if there are some, and they have the new one.
-	matched := l.Found != nil && l.state.identity != "" && l.Unique() && !l.alteration.Rekey && l.indexed()
+	matched := l.Found != nil && l.state.identity != "" && l.Unique() && !l.alteration.Rekey
 	if matched && x.db.Promote(stage, l) == nil {
 		if err := x.indexStage(ctx, w); err != nil {
 			return err

@@ -177,9 +177,11 @@ func (t *target) SaveRecord(ctx context.Context, r *connector.Record) error {
 		} else if statement.Count != 1 {
 			return connector.ErrConflict
 		}
-		t.epoch.Store(r.Epoch)
 		return nil
 	})
+	if err != nil || t.epoch.Swap(r.Epoch) != r.Epoch {
+		t.inspections.voidAll()
+	}
 	if trouble := t.db.Trouble(err); trouble == Duplicate || trouble == Missing && r.Serial > 1 {
 		return connector.ErrConflict
 	}

@@ -38,6 +38,8 @@ type target struct {
 	// lifting is held by the load that has lifted foreign keys, since two could deadlock.
 	lifting sync.Mutex
 
+	inspections inspections
+
 	mu      sync.Mutex
 	layouts map[change.Name]*Layout
 	// unproven holds the Link.Validate of foreign keys that were lifted.
@@ -114,6 +116,10 @@ func (t *target) fault(l *Layout, err error) error {
 }
 
 func (t *target) Inspect(ctx context.Context, table change.Name) (c connector.Copy, err error) {
+	c, fresh, keep := t.inspections.get(table)
+	if fresh {
+		return c, nil
+	}
 	err = t.with(ctx, false, func(s Session) error {
 		st, err := t.readState(ctx, s, table)
 		c = connector.Copy{Checkpoint: st.checkpoint, Rows: st.rows, Damage: st.damage()}
@@ -121,6 +127,8 @@ func (t *target) Inspect(ctx context.Context, table change.Name) (c connector.Co
 	})
 	if err != nil || c.Damage != "" {
 		t.forget(table)
+	} else if t.epoch.Load() != 0 {
+		keep(c)
 	}
 	return c, t.jobFault(err)
 }

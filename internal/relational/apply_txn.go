@@ -43,7 +43,7 @@ type work struct {
 	touched, read bool
 	// holding is set if it did either to the table itself before a Replace.
 	holding bool
-	lifted        bool
+	lifted  bool
 	// indexed is set once the stage has an index.
 	indexed   bool
 	care      care
@@ -155,7 +155,8 @@ func (x *txn) widen(ctx context.Context, w *work, s *change.Schema) error {
 		if x.fail(w, err); err != nil {
 			return err
 		}
-		if l.ready() && !w.touched {
+		// What this transaction has changed or lifted is not what the next will find.
+		if l.ready() && !w.touched && x.lifted == nil {
 			x.mu.Lock()
 			x.layouts[s.Name] = l
 			x.mu.Unlock()

@@ -12,9 +12,9 @@ import (
 	"github.com/tailrace/tailrace/internal/change"
 )
 
-// A change.Column.Definition is the change.Type whose cells spell values of the
-// native type, then a space, and then a JSON list of the userTypes that it is
-// built from. A column that has been given another type is no longer native.
+// A change.Column.Definition is the column's natural change.Type, then a space,
+// and then a JSON list of the userTypes that its native type is built from. A
+// column that has been given another type than ChooseTypes would is no longer native.
 
 // userType is a type that another database has to be told of.
 type userType struct {
@@ -87,7 +87,8 @@ func define(c *change.Column, list string) {
 func native(s *change.Schema, column int) (list string, ok bool) {
 	c := &s.Columns[column]
 	spelling, list, _ := strings.Cut(c.Definition, " ")
-	return list, s.System == system && spelling == c.Type.String()
+	chosen := c.Type.Kind == change.String && (strings.HasPrefix(spelling, string(change.Decimal)) || strings.HasPrefix(spelling, string(change.List)))
+	return list, s.System == system && (chosen || spelling == c.Type.String())
 }
 
 // ChooseTypes implements connector.Chooser. A numeric(p,s) may hold NaN, and
@@ -97,9 +98,8 @@ func (postgresTarget) ChooseTypes(s *change.Schema) *change.Schema {
 	chosen.Columns = slices.Clone(s.Columns)
 	for i := range chosen.Columns {
 		c := &chosen.Columns[i]
-		if list, ok := native(s, i); ok && (c.Type.Kind == change.Decimal || c.Type.Kind == change.List) {
+		if _, ok := native(s, i); ok && (c.Type.Kind == change.Decimal || c.Type.Kind == change.List) {
 			c.Type = change.Type{Kind: change.String}
-			define(c, list)
 		}
 	}
 	return &chosen

@@ -18,7 +18,7 @@ var be = binary.BigEndian
 type encoder struct {
 	oid    uint32
 	append func(dst, cell []byte) []byte
-	// direct is set if that is also the column's binary form. Otherwise it is text, which the server casts.
+	// direct is set if that is also the column's binary form. Otherwise the server casts it.
 	direct bool
 }
 
@@ -44,14 +44,14 @@ func newEncoder(f *relational.Field) encoder {
 	switch to := kinds[c.Base]; {
 	case to == from.Kind && sameKind[to] != nil, isInteger(from.Kind) && isInteger(to):
 		return encoder{c.Base, sameKind[to], true}
-	case to == change.Numeric && from.Kind == change.Decimal:
+	case from.Kind == change.Decimal && (to == change.Numeric || isInteger(to)):
 		var text []byte
-		return encoder{c.Base, func(dst, cell []byte) []byte {
+		return encoder{pgtype.NumericOID, func(dst, cell []byte) []byte {
 			text = relational.AppendText(text[:0], from, cell)
 			return appendNumeric(dst, text)
-		}, true}
-	case to == change.Numeric && from.Kind == change.String && (f.Exact || f.Holds.Kind == change.Decimal):
-		return encoder{c.Base, appendNumeric, true}
+		}, to == change.Numeric}
+	case from.IsText() && (isInteger(to) && !f.Exact || to == change.Numeric && (f.Exact || f.Holds.Kind == change.Decimal)):
+		return encoder{pgtype.NumericOID, appendNumeric, to == change.Numeric}
 	case from.Kind == change.Float32 && to == change.Float64:
 		return encoder{c.Base, func(dst, cell []byte) []byte { return be.AppendUint64(dst, math.Float64bits(change.Float(cell))) }, true}
 	case from.IsText() && c.Base == pgtype.JSONBOID:
