@@ -18,16 +18,19 @@ func TestKilledUnderPgbench(t *testing.T) {
 // Each case changes a table whose load was killed halfway.
 func TestLoadKilledHalfway(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct{ setup, change, logged string }{
-		"rewritten":  {largeTable, `DELETE FROM large WHERE id <= 2000; CLUSTER large USING large_pkey`, "public.large: "},
-		"truncated":  {largeTable, `TRUNCATE large; INSERT INTO large SELECT i, 'new' FROM generate_series(19000, 40000) i`, "public.large: "},
-		"new column": {largeTable, `ALTER TABLE large ADD n int DEFAULT 4; UPDATE large SET n = 5 WHERE id % 1000 = 0`, "public.large: "},
+	for name, c := range map[string]struct {
+		setup, change string
+		resumes       bool
+	}{
+		"rewritten":  {largeTable, `DELETE FROM large WHERE id <= 2000; CLUSTER large USING large_pkey`, false},
+		"truncated":  {largeTable, `TRUNCATE large; INSERT INTO large SELECT i, 'new' FROM generate_series(19000, 40000) i`, false},
+		"new column": {largeTable, `ALTER TABLE large ADD n int DEFAULT 4; UPDATE large SET n = 5 WHERE id % 1000 = 0`, false},
 		"rows moved between pages": {largeTable, `DELETE FROM large WHERE id % 3 = 0; VACUUM large;
-			UPDATE large SET v = upper(v) WHERE id > 15000; UPDATE large SET id = -id WHERE id % 7 = 0`, "resuming the load"},
+			UPDATE large SET v = upper(v) WHERE id > 15000; UPDATE large SET id = -id WHERE id % 7 = 0`, true},
 		"keys that ignore case": {`CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
 			CREATE TABLE large (id text COLLATE loose PRIMARY KEY, v text);
 			INSERT INTO large SELECT (ARRAY['apple', 'Berry', 'çay', 'Date', 'elm'])[i % 5 + 1] || i, repeat(md5(i::text), 12)
-			FROM generate_series(1, 20000) i`, `UPDATE large SET id = upper(id) WHERE v < '4'; UPDATE large SET v = 'x' WHERE v > 'c'`, "resuming the load"},
+			FROM generate_series(1, 20000) i`, `UPDATE large SET id = upper(id) WHERE v < '4'; UPDATE large SET v = 'x' WHERE v > 'c'`, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -36,9 +39,10 @@ func TestLoadKilledHalfway(t *testing.T) {
 			for statement := range strings.SplitSeq(c.change, ";") {
 				m.sql(statement)
 			}
-			requireMentions(t, m.once().log(), c.logged)
+			if resumed := strings.Contains(m.once().log(), "resuming the load"); resumed != c.resumes {
+				t.Errorf("resumed is %t, want %t", resumed, c.resumes)
+			}
 			m.requireExact("large")
-			t.Log(m.logs())
 		})
 	}
 }

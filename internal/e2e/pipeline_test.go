@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,7 +15,11 @@ import (
 	"github.com/tailrace/tailrace/internal/lab"
 )
 
-func TestMain(m *testing.M) { os.Exit(lab.Main(m)) }
+func TestMain(m *testing.M) {
+	// The tests mostly wait, so more of them than there are cores run at once.
+	_ = flag.Set("test.parallel", "8")
+	os.Exit(lab.Main(m))
+}
 
 // patience bounds each wait. It is generous, for busy machines.
 const patience = 3 * time.Minute
