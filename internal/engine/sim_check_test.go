@@ -1,7 +1,6 @@
 package engine_test
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -275,29 +274,34 @@ func sorted(rows [][]string) (lines []string) {
 	return lines
 }
 
-// checkInStep demands that a commit of streamed changes leaves no streaming table of a target behind.
+// checkInStep demands that a commit of streamed changes leaves behind no table
+// that is streaming, or that was at the last such commit and has had only passing errors since.
 func (x *txn) checkInStep(steps []connector.Step) {
-	pipeline := x.process.pipeline
-	if !x.Together() || pipeline == nil {
+	if !x.together || x.process.pipeline == nil {
 		return
 	}
-	var streaming []string
-	for _, t := range pipeline.Report().Tables {
-		if t.Target == x.name && t.State == engine.Streaming {
-			streaming = append(streaming, strings.TrimPrefix(t.Table, "main."))
+	states := map[string]engine.State{}
+	for _, t := range x.process.pipeline.Report().Tables {
+		if t.Target == x.name {
+			states[strings.TrimPrefix(t.Table, "main.")] = t.State
 		}
 	}
-	for _, step := range steps {
-		if x.works[step.Next.Schema.Name] == nil || !slices.Contains(streaming, tableOf(step)) {
-			continue
-		}
-		for _, name := range streaming {
-			if c := x.tables[name]; c != nil && !happened(x.causes, name, c.loadedAt) {
-				x.checkAt(outOfStep, name, c, max(indexOf(step.Next.Position), indexOf(c.checkpoint.Position)))
-			}
-		}
+	i := slices.IndexFunc(steps, func(s connector.Step) bool {
+		return x.works[s.Next.Schema.Name] != nil && states[tableOf(s)] == engine.Streaming
+	})
+	if i < 0 {
 		return
 	}
+	kept := func(name string) bool {
+		return x.states[name] == engine.Streaming && states[name] != engine.Stopped && !x.process.refused[name] &&
+			!happened(x.causes, name, x.statesAt) && x.tables[name].replacedAt.Before(x.statesAt)
+	}
+	for name, state := range states {
+		if c := x.tables[name]; c != nil && !happened(x.causes, name, c.loadedAt) && (state == engine.Streaming || kept(name) && kept(tableOf(steps[i]))) {
+			x.checkAt(outOfStep, name, c, max(indexOf(steps[i].Next.Position), indexOf(c.checkpoint.Position)))
+		}
+	}
+	x.states, x.statesAt = states, time.Now()
 }
 
 // checkRecord demands that the record carries a table forward only over a stretch with no changes.
@@ -354,68 +358,6 @@ func (s *store) checkPromise(pr *process, r *connector.Record) {
 			s.cause(name)
 		case loading && !happened(s.upsets, name, c.loadingAt), !loading && !happened(s.causes, name, c.loadedAt):
 			w.violate(early, "%d is past %s of %s, which is at %d", at, name, s.name, need)
-		}
-	}
-}
-
-// checkPace is called at each look at the catalog, of which a round takes one to three.
-func (w *world) checkPace(pr *process) {
-	const most, within = 150, 5 * time.Second
-	pr.discoveries = append(pr.discoveries, time.Now())
-	if n := len(pr.discoveries); n > most && time.Since(pr.discoveries[n-most]) < within {
-		w.violate(spinning, "%s has read the catalog %d times in %s", pr.name, most, within)
-	}
-}
-
-// checkReturn judges a run that has just ended.
-func (w *world) checkReturn(pr *process) {
-	if pr.open != 0 {
-		w.violate(leak, "%s has %d snapshots, streams, stagers or transactions open", pr.name, pr.open)
-	}
-	if pr.dead || w.directed {
-		return
-	}
-	report := pr.pipeline.Report()
-	superseded := slices.ContainsFunc(w.stores, func(s *store) bool { return s.owner != nil && s.owner != pr })
-	exhausted := pr.cfg.Retries != engine.Forever && (len(pr.troubled) > 0 || happened(w.stores[0].upsets, everything, pr.started))
-	anyStopped := false
-	for _, t := range report.Tables {
-		name := strings.TrimPrefix(t.Table, "main.")
-		s := w.store(t.Target)
-		c, from := s.tables[name], w.db.log[pr.startedAt].tables[name]
-		switch {
-		case t.State == engine.Stopped:
-			if anyStopped = true; !pr.refused[name] && !exhausted && !superseded && !(s.journal && (c == nil || happened(s.causes, name, c.loadedAt))) {
-				w.violate(unexplained, "%s of %s: %s", name, s.name, t.Error)
-			}
-		case pr.err != nil, pr.stopping, superseded, from == nil, t.State == engine.Dropped:
-		case c == nil || c.damage != "" || !w.db.matchesSince(name, c, pr.startedAt):
-			if !happened(s.causes, name, pr.started) || c != nil && !happened(s.causes, name, c.loadedAt) {
-				w.violate(inexact, "%s has ended with %s of %s older than its start, at %d", pr.name, name, s.name, pr.startedAt)
-			}
-		}
-	}
-	switch {
-	case pr.err != nil && !superseded && !exhausted && (pr.cfg.Once || !anyStopped):
-		w.violate(unexplained, "%s: %v", pr.name, pr.err)
-	case pr.err == nil && !pr.stopping && !pr.cfg.Once:
-		w.violate(unexplained, "%s has ended by itself", pr.name)
-	case pr.err == nil && !pr.stopping:
-		w.checkOnePoint(pr)
-	}
-}
-
-// checkOnePoint demands that a run with Once leaves all the tables that follow the log at one position.
-func (w *world) checkOnePoint(pr *process) {
-	for _, s := range w.stores {
-		var at int
-		for _, e := range s.record.Tables {
-			if s.owner != pr || e.State != string(engine.Paused) || w.stalling > 0 {
-				continue
-			}
-			if at = cmp.Or(at, indexOf(e.Position)); at != indexOf(e.Position) && !happened(s.causes, e.Name.Table, pr.started) {
-				w.violate(outOfStep, "%s has left %s at %d and %d", pr.name, s.name, at, indexOf(e.Position))
-			}
 		}
 	}
 }

@@ -34,14 +34,6 @@ func (h *history) value() string {
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
 
-// anyTable returns "" if there is none.
-func (h *history) anyTable() string {
-	if names := slices.Sorted(maps.Keys(h.db.tables())); len(names) > 0 {
-		return pick(h.Rand, names...)
-	}
-	return ""
-}
-
 func (h *history) create(name string) {
 	h.db.transact(func(tx *transaction) {
 		tx.create(name, h.IntN(4) > 0)

@@ -202,7 +202,7 @@ func (s *snapshot) Copy(ctx context.Context, schema *change.Schema, chunk connec
 	if _, err := fmt.Sscan(string(chunk), &i, &n); err != nil {
 		return err
 	}
-	sleep(ctx, s.db.w.chunkTime)
+	sleep(ctx, s.db.w.chunkTime+time.Duration(i))
 	return s.read(ctx, fmt.Sprint("Copy ", schema.Name.Table, " ", i), schema, func(r row) bool { return r.page%n == i }, emit)
 }
 

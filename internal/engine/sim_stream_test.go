@@ -17,6 +17,8 @@ type stream struct {
 	sink     connector.Sink
 	side     bool
 	slot, at int
+	// position is at, as the sink is told it.
+	position change.Position
 	// end is the next position with a Commit, if the source merges transactions.
 	end int
 }
@@ -38,7 +40,7 @@ func (s *source) Stream(ctx context.Context, from change.Position, side bool, si
 		switch {
 		case err != nil:
 		case next == nil:
-			if err = sink.Idle(db.position(st.at)); err == nil {
+			if err = sink.Idle(st.position); err == nil {
 				timer := time.NewTimer(connector.IdleEvery)
 				select {
 				case <-grown:
@@ -109,11 +111,12 @@ func (st *stream) look(ctx context.Context) (next *entry, grown chan struct{}, e
 		}
 		next = new(db.log[st.at])
 	}
+	st.position = db.position(st.at)
 	return next, db.grown, nil
 }
 
 func (st *stream) deliver(ctx context.Context, e *entry) error {
-	at := st.db.position(st.at)
+	at := st.position
 	if err := st.sink.Begin(change.Txn{At: at, Time: e.committed}); err != nil {
 		return err
 	}

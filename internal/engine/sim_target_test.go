@@ -9,6 +9,7 @@ import (
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
+	"github.com/tailrace/tailrace/internal/engine"
 )
 
 // copyState is a target's table after one commit.
@@ -113,6 +114,9 @@ type target struct {
 	process *process
 	*store
 	writing map[change.Name]*txn
+	// states is what the tables were doing at the last commit of streamed changes, at statesAt.
+	states   map[string]engine.State
+	statesAt time.Time
 }
 
 type forgetful struct{ connector.Target }

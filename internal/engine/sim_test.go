@@ -6,8 +6,8 @@
 //	go test ./internal/engine -run Simulation -seeds 10000 [-seed FIRST]
 //	go test ./internal/engine -run Simulation -seeds 1 -seed N -v    # replay, with the trace
 //
-// A seed does not decide the order of goroutines that are ready at the same
-// instant, so a rare failure may need -count to show again.
+// It runs on one processor, where a seed all but always takes the same course.
+// With -cpu 2 or -race, the order of goroutines varies as well.
 package engine_test
 
 import (
@@ -15,8 +15,6 @@ import (
 	"fmt"
 	"runtime"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 )
@@ -54,38 +52,27 @@ func (w *world) story(lines int) string {
 }
 
 func TestSimulation(t *testing.T) {
-	var (
-		next, failures atomic.Uint64
-		mu             sync.Mutex
-		seen           = map[string]int{}
-	)
-	t.Run("seeds", func(t *testing.T) {
-		for range runtime.GOMAXPROCS(0) {
-			t.Run("", func(t *testing.T) {
-				t.Parallel()
-				for n := next.Add(1); n <= *seeds && failures.Load() < 20; n = next.Add(1) {
-					seed := *firstSeed + n - 1
-					w := simulate(t, seed, nil)
-					if *seeds == 1 {
-						t.Log(w.story(len(w.trace)))
-					}
-					if v := w.violation; v != nil {
-						t.Errorf("seed %d: %s: %s\nreplay it with -run Simulation -seeds 1 -seed %[1]d", seed, v.kind, v.detail)
-						if failures.Add(1) <= 3 && *seeds > 1 {
-							t.Log(w.story(60))
-						}
-					}
-					mu.Lock()
-					for _, counts := range []map[string]int{w.seen, w.logged} {
-						for what, n := range counts {
-							seen[what] += n
-						}
-					}
-					mu.Unlock()
-				}
-			})
+	if flag.Lookup("test.cpu").Value.String() == "" {
+		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	}
+	seen, failures := map[string]int{}, 0
+	for seed := *firstSeed; seed < *firstSeed+*seeds && failures < 10; seed++ {
+		w := simulate(t, seed, nil)
+		if *seeds == 1 {
+			t.Log(w.story(len(w.trace)))
 		}
-	})
+		if v := w.violation; v != nil {
+			t.Errorf("seed %d: %s: %s\nreplay it with -run Simulation -seeds 1 -seed %[1]d", seed, v.kind, v.detail)
+			if failures++; failures == 1 && *seeds > 1 {
+				t.Log(w.story(60))
+			}
+		}
+		for _, counts := range []map[string]int{w.seen, w.logged} {
+			for what, n := range counts {
+				seen[what] += n
+			}
+		}
+	}
 	if *seeds < 500 || t.Failed() {
 		return
 	}
