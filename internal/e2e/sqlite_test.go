@@ -87,15 +87,17 @@ const sqliteItems = 200_000
 func (m *sqliteMirror) killInLoad() {
 	eventually(m.t, "a kill to land in the load", func() bool {
 		run := m.start()
-		run.awaitLog("loading")
-		for deadline := time.Now().Add(patience); m.commits("lake/main/items") == 0 && time.Now().Before(deadline); {
+		for longPauses, deadline := 3, time.Now().Add(patience); m.commits("lake/main/items") == 0 && time.Now().Before(deadline); {
 			run.signal(syscall.SIGCONT)
 			time.Sleep(5 * time.Millisecond)
 			run.signal(syscall.SIGSTOP)
-			time.Sleep(50 * time.Millisecond)
+			if longPauses > 0 && strings.Contains(run.log(), "loading") {
+				time.Sleep(600 * time.Millisecond) // a load that is younger records no progress
+				longPauses--
+			}
 		}
 		run.kill()
-		if m.status().table("main.items").State == "loading" {
+		if items := m.status().table("main.items"); items.Loaded > 0 && items.Rows == 0 {
 			return true
 		}
 		m.do(0, "remove")
