@@ -19,6 +19,8 @@ type committer struct {
 	writes map[*seat]*write
 	txn    connector.Txn
 	begun  time.Time
+	// reached is the last mark that was committed.
+	reached change.Position
 }
 
 // write is what a seat has in the open transaction.
@@ -143,9 +145,12 @@ func (c *committer) settle(seats []*seat, steps []connector.Step, errs []error) 
 		}
 	}
 	c.p.mu.Unlock()
-	for i, s := range seats {
-		if errs[i] != nil && c.writes[s] != nil {
-			c.drop(s, ofTarget(errs[i]))
+	// A table's own fault goes first: the passing errors that it causes in the others would hide it.
+	for _, passing := range []bool{false, true} {
+		for i, s := range seats {
+			if errs[i] != nil && isPassing(errs[i]) == passing && c.writes[s] != nil {
+				c.drop(s, ofTarget(errs[i]))
+			}
 		}
 	}
 }
@@ -155,13 +160,13 @@ func (c *committer) advance(position change.Position, asOf time.Time) {
 	p := c.p
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	main, news := c.reader == p.main && !c.evicted.Load(), false
+	main, news := c.reader == p.main && !c.evicted.Load(), c.reached.Before(p.head) && !position.Before(p.head)
+	c.reached = position
 	for s, w := range c.writes {
 		l := s.lane
 		if l.position.Before(position) || l.old() {
 			l.setback, l.letGo = setback{}, false
 		}
-		news = news || l.position.Before(p.head) && !position.Before(p.head)
 		l.view, l.position, l.asOf = w.view, change.Later(l.position, position), laterTime(l.asOf, asOf)
 		// A lane that is ahead of the reader is not in step yet.
 		if main && l.state != Streaming && !position.Before(l.position) {

@@ -119,9 +119,14 @@ func (p *Pipeline) startOf(lanes []*lane) (served []*lane, from change.Position)
 }
 
 // seatCurrent seats the lanes that are not behind a paused reader, and returns the others.
+// Where tables commit together they stay together, since an idle one may only seem to be behind.
 func (r *reader) seatCurrent(lanes []*lane) (behind []*lane) {
+	late := map[*branch]bool{}
 	for _, l := range lanes {
-		if l.position.Before(r.through) {
+		late[l.branch] = late[l.branch] || l.position.Before(r.through) && l.branch.Target.Together()
+	}
+	for _, l := range lanes {
+		if l.position.Before(r.through) || late[l.branch] {
 			behind = append(behind, l)
 		} else {
 			r.seat(l)

@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -113,4 +114,50 @@ func TestAHugeTransactionStaysWithinMemory(t *testing.T) {
 			t.Fatalf("%d bytes were on their way at once, of %d allowed, in %d commits", most, f.memory, f.stores[0].commits-commits)
 		}
 	})
+}
+
+// A lost reply leaves one table's checkpoint at the reader's position, and an idle table's before it.
+func TestTablesThatCommitTogetherRecoverTogether(t *testing.T) {
+	direct(t, 1, func(f fixture) {
+		f.stores[0].together = true
+		var lose, failSide atomic.Bool
+		f.start(func(c *engine.Config) {
+			c.Source = sideFailing{c.Source, &failSide}
+			c.Targets[0].Target = commitsOf{c.Targets[0].Target, func(ctx context.Context, _ connector.Target, txn connector.Txn, steps []connector.Step) []error {
+				if errs := txn.Commit(ctx, steps); !lose.Swap(false) {
+					return errs
+				}
+				return slices.Repeat([]error{errLost}, len(steps))
+			}}
+		})
+		time.Sleep(time.Second)
+		lose.Store(true)
+		failSide.Store(true)
+		f.set("a", "1")
+		time.Sleep(time.Second)
+		f.write(func(tx *transaction) {
+			tx.update("a", 0, 0, nColumn, "2")
+			tx.update("b", 0, 0, nColumn, "2")
+		})
+		time.Sleep(time.Second)
+		f.locked(func() {
+			if s := f.stores[0]; s.current("a", f.db.head()) != s.current("b", f.db.head()) {
+				t.Error("a reader sees half a transaction")
+			}
+		})
+		failSide.Store(false)
+		f.expectExact("a", "b")
+	})
+}
+
+type sideFailing struct {
+	connector.Source
+	failing *atomic.Bool
+}
+
+func (s sideFailing) Stream(ctx context.Context, from change.Position, side bool, sink connector.Sink) error {
+	if side && s.failing.Load() {
+		return errReset
+	}
+	return s.Source.Stream(ctx, from, side, sink)
 }

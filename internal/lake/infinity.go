@@ -15,6 +15,12 @@ const (
 	microsPerDay = 86400e6
 )
 
+// AsStored implements connector.Mapper.
+func (*Target) AsStored(b *change.Batch) (*change.Batch, error) {
+	b, _, err := mapInfinities(b)
+	return b, err
+}
+
 // mapInfinities returns b, or a copy with its infinite dates and timestamps
 // mapped, and how many of them will be stored.
 func mapInfinities(b *change.Batch) (*change.Batch, int64, error) {

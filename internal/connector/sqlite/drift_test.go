@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strings"
@@ -155,34 +156,37 @@ func TestHoleInTheLog(t *testing.T) {
 	}
 }
 
-// TestCopiesAtDifferentPositions checks that no transaction spans a place where a copy stands.
+// Each change has its own position, so a copy that stands between two commits takes only what it lacks.
 func TestCopiesAtDifferentPositions(t *testing.T) {
 	a := newApp(t, "wal", createT, fillT)
 	var at []change.Position
 	for range 3 {
 		at = append(at, a.mirror().at)
-		a.exec("UPDATE t SET id = id + 10")
+		a.exec("INSERT INTO t(id) SELECT max(id) + 1 FROM t")
 	}
-	m := a.mirror()
-	for _, c := range []struct {
-		recognised []change.Position
-		txns       int
-	}{{nil, 3}, {at[2:], 7}, {at, 3}} {
-		if c.recognised != nil {
-			a.src = a.open("test")
-		}
-		for _, p := range c.recognised {
-			must(t, a.src.Recognise(t.Context(), p))
-		}
-		sourcetest.Retain(t, a.src, "t")
-		txns := sourcetest.CatchUp(t, a.src, at[0], m.Model).Txns
-		for _, p := range at[1:] {
-			if len(txns) != c.txns || !slices.ContainsFunc(txns, func(txn sourcetest.Txn) bool { return txn.Through == p }) {
-				t.Fatalf("want %d transactions, one ending at %v; got %v", c.txns, p, txns)
-			}
+	sink := &beginnings{Sink: sourcetest.NewSink()}
+	if err := a.src.Stream(t.Context(), at[0], false, sink); !errors.Is(err, io.EOF) {
+		t.Fatal(err)
+	}
+	for i, p := range at {
+		if lacks := slices.DeleteFunc(slices.Clone(sink.at), func(q change.Position) bool { return !p.Before(q) }); len(lacks) != 3-i {
+			t.Errorf("a copy at %v lacks the changes at %v, want %d", p, lacks, 3-i)
 		}
 	}
 }
+
+// beginnings notes where transactions begin, up to the first commit.
+type beginnings struct {
+	*sourcetest.Sink
+	at []change.Position
+}
+
+func (b *beginnings) Begin(txn change.Txn) error {
+	b.at = append(b.at, txn.At)
+	return b.Sink.Begin(txn)
+}
+
+func (*beginnings) Commit(change.Position) error { return io.EOF }
 
 func TestAcknowledgeTrims(t *testing.T) {
 	a := newApp(t, "delete", createT)

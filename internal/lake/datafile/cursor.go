@@ -20,6 +20,7 @@ type cursor struct {
 	emptyLevel int
 	elem       []byte
 
+	chunk      parquet.ColumnChunk
 	pages      parquet.Pages
 	start, end int64 // the rows of the row group that pages reads
 	next       int64
@@ -136,6 +137,10 @@ func (c *cursor) seek(row int64) error {
 	if row == c.next {
 		return nil
 	}
+	// Without the page index, each seek would decode the row group from its start.
+	if _, err := c.chunk.OffsetIndex(); err != nil && !errors.Is(err, parquet.ErrMissingOffsetIndex) {
+		return err
+	}
 	c.releasePage()
 	c.next = row
 	return c.pages.SeekToRow(row - c.start)
@@ -148,17 +153,11 @@ func (c *cursor) openGroup(row int64) error {
 		if c.start, c.end = c.end, c.end+group.NumRows(); row >= c.end {
 			continue
 		}
-		chunk := group.ColumnChunks()[c.leaf.Index()]
-		if row > c.start {
-			// Loading the page index lets a seek go straight to its page.
-			if _, err := chunk.OffsetIndex(); err != nil && !errors.Is(err, parquet.ErrMissingOffsetIndex) {
-				return err
-			}
-		}
+		c.chunk = group.ColumnChunks()[c.leaf.Index()]
 		if c.buffer == nil {
 			c.buffer = make([]parquet.Value, 128)
 		}
-		c.pages, c.next = chunk.Pages(), c.start
+		c.pages, c.next = c.chunk.Pages(), c.start
 		return nil
 	}
 	return fmt.Errorf("the file has no row %d", row)
