@@ -85,6 +85,14 @@ func typeOf(t change.Type) any {
 	}
 }
 
+// ColumnType returns the Delta type of a column, for the documentation.
+func ColumnType(t change.Type) string {
+	if t.Kind == change.List {
+		return "array<" + ColumnType(*t.Elem) + ">"
+	}
+	return fmt.Sprint(typeOf(t))
+}
+
 func hasZonelessTime(s *change.Schema) bool {
 	return slices.ContainsFunc(s.Columns, func(c change.Column) bool {
 		return c.Type.Kind == change.Timestamp || c.Type.Kind == change.List && c.Type.Elem.Kind == change.Timestamp
