@@ -19,6 +19,28 @@ import (
 //     the old run's transactions. Only then does it read the checkpoints.
 //  3. Whenever a run starts a table's producer, it makes sure afterwards that the
 //     record is still its own. So it either sees a later claim, or is fenced by it.
+//
+// A process that replaces the record and leaves its holder as it is, as a resync
+// does, takes only the first step. The run starts the record's producer again.
+
+// holder is the run that a record belongs to.
+type holder struct {
+	epoch int64
+	run   string
+}
+
+func holderOf(r *connector.Record) holder {
+	if r == nil {
+		return holder{epoch: -1}
+	}
+	return holder{r.Epoch, r.Run}
+}
+
+// storedHolder returns that of the record as last read.
+func (t *target) storedHolder() holder {
+	stored, _ := t.records.get(recordKey) // one that cannot be read is nobody's
+	return holderOf(stored)
+}
 
 func (t *target) Record(ctx context.Context) (*connector.Record, error) {
 	if err := t.records.sync(ctx, 0, 0); err != nil {
@@ -42,10 +64,8 @@ func (t *target) follows(ctx context.Context, r *connector.Record) error {
 	return err
 }
 
-// ownsRecord reports whether the record, as last read, is one that this process wrote.
-func (t *target) ownsRecord() bool {
-	return t.records.has(recordKey, t.saved) || t.records.has(recordKey, t.saving)
-}
+// ownsRecord reports whether the record, as last read, is held by this process.
+func (t *target) ownsRecord() bool { return t.self != nil && *t.self == t.storedHolder() }
 
 func (t *target) SaveRecord(ctx context.Context, r *connector.Record) error {
 	t.claiming.Lock()
@@ -53,11 +73,13 @@ func (t *target) SaveRecord(ctx context.Context, r *connector.Record) error {
 	if err := t.follows(ctx, r); err != nil { // a save that cannot succeed fences nobody
 		return err
 	}
-	claim := !t.claimed.Load() || !t.ownsRecord()
+	next := holderOf(r)
+	claim := next != t.storedHolder() || t.ownsRecord() && !t.claimed.Load()
 	if claim {
+		t.self = &next
 		t.claimed.Store(false)
 	}
-	if claim || t.recorder.client == nil {
+	if claim || t.recorder.client == nil || !t.records.has(recordKey, t.saved) {
 		if err := t.startRecorder(ctx, r); err != nil {
 			return err
 		}
@@ -107,16 +129,14 @@ func (t *target) startRecorder(ctx context.Context, r *connector.Record) error {
 
 func (t *target) writeRecord(ctx context.Context, r *connector.Record) error {
 	record, err := t.records.record(recordKey, r)
-	if t.records.has(recordKey, t.saving) {
-		t.saved = t.saving
-	}
-	if t.saving = record.Value; err == nil {
+	if err == nil {
 		err = t.recorder.client.BeginTransaction()
 	}
 	if err == nil {
 		err = t.recorder.commit(ctx, []*kgo.Record{record}, func() error { return nil })
 	}
 	if err == nil {
+		t.saved = record.Value
 		t.records.put(recordKey, entry[connector.Record]{offset: record.Offset, stored: record.Value})
 	}
 	return err

@@ -32,11 +32,12 @@ type target struct {
 	records  *stateLog[connector.Record]
 	tables   *stateLog[tableState]
 
-	// claiming guards recorder, saving and saved, and is held while producers are started.
+	// claiming guards recorder, self and saved, and is held while producers are started.
 	claiming sync.Mutex
 	recorder *producer
-	// saving is the last record that was sent, whatever became of it, and saved the one that it was to replace.
-	saving, saved []byte
+	// self is who this process last tried to claim the record as, and saved the last record that it wrote.
+	self  *holder
+	saved []byte
 	// claimed is set while this process is the writer. Then tables is current
 	// with no reading, as long as no producer is broken.
 	claimed atomic.Bool

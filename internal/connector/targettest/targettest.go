@@ -25,7 +25,7 @@ func Run(t *testing.T, fresh func(t *testing.T) Open) {
 		"Truncate": truncate, "DoubledKeys": doubledKeys, "NewColumn": newColumn, "UnchangedWithoutOldRow": unchangedWithoutOldRow,
 		"Abandon": abandon, "StaleCheckpoint": staleCheckpoint, "Fencing": fencing, "Record": record, "Ownership": ownership,
 		"OddNames": oddNames, "LostStage": lostStage, "TextKeys": textKeys,
-		"Find": find, "FindMany": findMany, "Versions": versions, "Markers": markers,
+		"Find": find, "FindMany": findMany, "Versions": versions, "Markers": markers, "Request": request,
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := &rig{t: t, opener: fresh(t)}
@@ -238,6 +238,31 @@ func fencing(r *rig) {
 	r.expectConflict(frozen, step)
 	r.Apply(inserts(s, 2, "new run"))
 	r.Check(s)
+}
+
+// A save that keeps the epoch and the run, as a resync's does, fences nobody.
+func request(r *rig) {
+	s := Table("t", 1, Int, Text)
+	r.Load(s, inserts(s, 1, "a"))
+	save := func(target connector.Target) {
+		record, err := target.Record(r.t.Context())
+		r.Must(err)
+		record.Serial++
+		r.Must(target.SaveRecord(r.t.Context(), record))
+	}
+	staged := r.Stage(inserts(s, 2, "staged before"))
+	other := r.open(Pipeline)
+	save(other)
+	r.close(other)
+	txn := r.Begin()
+	defer txn.Rollback()
+	r.Must(txn.Replace(r.t.Context(), s, staged))
+	r.Must(r.Commit(txn, s))
+	save(r.Target)
+	r.Apply(inserts(s, 3, "written after"))
+	if c := r.Inspect(s); c.Rows != 2 {
+		r.t.Fatalf("the table has %d rows, want 2", c.Rows)
+	}
 }
 
 func record(r *rig) {
