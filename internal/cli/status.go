@@ -17,6 +17,9 @@ func (a *app) statusCommand() *cobra.Command {
 			return fmt.Errorf("reading the state of %s: %w", p.Name, err)
 		}
 		text := tableGrid(r, "LAG", lag) + "\n" + tableNotes(r) + fmt.Sprintf("%s: %s.\n", p.Name, states(r))
+		if r.Abandoned {
+			text += "No run seems to be under way: the last one has been silent for minutes.\n"
+		}
 		if r.Log.Holder != "" {
 			text += retained(r.Log) + "\n"
 		}

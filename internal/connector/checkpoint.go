@@ -65,6 +65,8 @@ type Record struct {
 	// Epoch rises by one with each run, and Run tells apart two runs that claim the same one.
 	Epoch int64  `json:"epoch"`
 	Run   string `json:"run"`
+	// Saved is when a run last saved the record.
+	Saved time.Time `json:"saved,omitzero"`
 	// Position is the furthest that the source may be acknowledged.
 	Position change.Position `json:"position,omitzero"`
 	Tables   []Entry         `json:"tables"`

@@ -144,4 +144,6 @@ type Backlog struct {
 	Bytes  int64  `json:"bytes"`
 	// Pending is set if the log may hold changes after the given position.
 	Pending bool `json:"pending"`
+	// Lost is set if the holder is still there, but the log is not.
+	Lost bool `json:"lost,omitempty"`
 }

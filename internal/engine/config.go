@@ -84,6 +84,8 @@ type Report struct {
 	Pipeline string            `json:"pipeline"`
 	Log      connector.Backlog `json:"retained_log"`
 	Tables   []TableReport     `json:"tables"`
+	// Abandoned is set if the last run has gone silent without saying that it stopped.
+	Abandoned bool `json:"abandoned,omitempty"`
 }
 
 // TableReport is the state of one table in one target.

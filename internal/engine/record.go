@@ -94,7 +94,7 @@ func (b *branch) restore(stored *connector.Record, c *catalog) {
 
 // draft returns the next record. Its position is the earliest that any lane needs.
 func (b *branch) draft() connector.Record {
-	r := connector.Record{Format: connector.Format, Serial: b.record.Serial + 1, Epoch: b.epoch, Run: b.p.id}
+	r := connector.Record{Format: connector.Format, Serial: b.record.Serial + 1, Epoch: b.epoch, Run: b.p.id, Saved: time.Now().UTC()}
 	position, retained := b.p.reached, false
 	for _, l := range b.sortedLanes() {
 		r.Tables = append(r.Tables, l.entry())

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -32,7 +33,9 @@ func (l *lane) report() TableReport {
 		t.LagSeconds = max(0, time.Since(l.asOf).Round(time.Millisecond).Seconds())
 	}
 	if l.reload != "" && l.state != Stopped && !l.asOf.IsZero() {
-		t.Note = "reloading: " + l.reload
+		if t.Note = "reloading: " + l.reload; l.state == Pending {
+			t.Note = "will be reloaded: " + l.reload
+		}
 	}
 	err := l.err
 	if l.branch.dead != nil {
@@ -44,6 +47,9 @@ func (l *lane) report() TableReport {
 	return t
 }
 
+// Superseded reports whether a run ended because the pipeline is no longer its own.
+func Superseded(err error) bool { return errors.Is(err, errSuperseded) }
+
 // Status returns a pipeline's state as its targets and its source tell it. It changes nothing.
 func Status(ctx context.Context, cfg Config) (Report, error) {
 	p := New(cfg)
@@ -52,6 +58,7 @@ func Status(ctx context.Context, cfg Config) (Report, error) {
 		return Report{}, err
 	}
 	var earliest change.Position
+	abandoned := false
 	for _, b := range p.branches {
 		if err := b.survey(ctx, c); err != nil {
 			if len(p.branches) == 1 || ctx.Err() != nil {
@@ -59,6 +66,10 @@ func Status(ctx context.Context, cfg Config) (Report, error) {
 			}
 			b.restore(new(connector.Record), c) // the other targets are still worth showing
 			b.dead = err
+		}
+		if b.silent() && b.active() {
+			abandoned = true
+			b.idle()
 		}
 		for _, l := range b.lanes {
 			if l.state == Streaming || l.state == Paused {
@@ -69,13 +80,75 @@ func Status(ctx context.Context, cfg Config) (Report, error) {
 	if p.backlog, err = cfg.Source.Backlog(ctx, earliest); err != nil {
 		return Report{}, err
 	}
+	for _, b := range p.branches {
+		if err := b.compare(ctx); err != nil {
+			return Report{}, err
+		}
+	}
 	r := p.Report()
+	r.Abandoned = abandoned
 	for i, t := range r.Tables {
 		if !p.backlog.Pending && p.backlog.Holder != "" && (t.State == Streaming || t.State == Paused) {
 			r.Tables[i].LagSeconds = 0
 		}
 	}
 	return r, nil
+}
+
+// silent reports whether the record is older than a live run lets it get. Rounds are up to a minute apart.
+func (b *branch) silent() bool {
+	return !b.record.Saved.IsZero() && time.Since(b.record.Saved) > max(heartbeat, b.Interval)+90*time.Second
+}
+
+// running reports whether only a run under way keeps a table in this state.
+func (s State) running() bool {
+	return s == Loading || s == CatchingUp || s == Streaming || s == Recovering
+}
+
+func (b *branch) active() bool {
+	return slices.ContainsFunc(b.sortedLanes(), func(l *lane) bool { return l.state.running() })
+}
+
+// idle gives the lanes the states that their run would have left them in, had it stopped in order.
+func (b *branch) idle() {
+	for _, l := range b.lanes {
+		if !l.state.running() {
+			continue
+		}
+		follows := l.state != Loading && l.reload == "" && !l.position.IsZero()
+		if l.state = Pending; follows {
+			l.state = Paused
+		}
+	}
+}
+
+// compare shows what a run would find: that the source is another, or that its log is gone.
+func (b *branch) compare(ctx context.Context) error {
+	lost := b.p.backlog.Lost || b.p.backlog.Holder == ""
+	if b.dead != nil || b.active() && !lost {
+		return nil // the run vouches for the server, and asking may take a reader of its log
+	}
+	latest := b.record.Position
+	for _, l := range b.lanes {
+		latest = change.Later(latest, l.position)
+	}
+	if err := b.p.recognise(ctx, latest); isPassing(err) {
+		return err
+	} else if err != nil {
+		b.dead = err
+		return nil
+	}
+	const gone = "the source no longer retains the log that the copy needs"
+	for _, l := range b.lanes {
+		switch {
+		case !lost, l.position.IsZero(), l.state != Streaming && l.state != Paused && l.state != CatchingUp && l.state != Recovering:
+		case l.keepsPast():
+			l.state, l.err = Stopped, l.needsResync(gone)
+		default:
+			l.state, l.err, l.reload = Pending, nil, gone
+		}
+	}
+	return nil
 }
 
 // survey makes the lanes from what the target holds, without claiming it.
