@@ -1,13 +1,17 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/tailrace/tailrace/internal/engine"
+	"github.com/tailrace/tailrace/internal/lake/disk"
 )
 
 func TestDefaultNameIsStable(t *testing.T) {
@@ -48,6 +52,30 @@ func TestLogsGoAboveThePanel(t *testing.T) {
 	slog.New(logHandler{console: c}).With("target", "delta:/a").Warn("reloading", "table", "s.a\nb", "reason", "why", "fix", "A;\nB;")
 	const want = " warning: s.a\\nb: reloading (target delta:/a): why\n  fix: A;\n       B;\n\x1b[?7lone\ntwo\x1b[?7h\n"
 	if got := out.String(); !strings.HasPrefix(got, "\r\x1b[2A\x1b[J") || !strings.HasSuffix(got, want) {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestErrorsLoseTheLibrariesNoise(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "file")
+	bucket, err := disk.Open(file)
+	if err = errors.Join(err, os.WriteFile(file, nil, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	defer bucket.Close()
+	_, err = bucket.ReadAll(t.Context(), "a")
+	if got, want := withFix(err.Error(), ""), "open "+file+"/a: not a directory"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	if got := withFix("failed to connect:\n\ta: refused\n\ta: refused\n\tb: refused", ""); got != "failed to connect: a: refused b: refused" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestSummaryOfSupersededRunLeavesTheLogAlone(t *testing.T) {
+	s := summary{Report: engine.Report{Pipeline: "p", Tables: []engine.TableReport{{State: engine.Paused, Changes: 2}}}, superseded: true}
+	s.Log.Holder = "the slot"
+	if got := s.text(); got != "p: this run applied 2 changes in 0.0s.\n" {
 		t.Errorf("got %q", got)
 	}
 }

@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -43,6 +44,8 @@ type summary struct {
 	Errors []problem `json:"errors,omitempty"`
 	// unsure is set if the source could not be asked what it retains.
 	unsure bool
+	// caughtUp is set if a run with --once went to its end, and superseded if another took over.
+	caughtUp, superseded bool
 }
 
 // run runs a pipeline and shows its progress.
@@ -61,6 +64,10 @@ func (a *app) run(ctx context.Context, p *pipeline, once, mayChange bool) (summa
 		err = nil
 	}
 	s.Seconds, s.Errors = time.Since(start).Seconds(), problems(err)
+	s.caughtUp, s.superseded = once && err == nil && ctx.Err() == nil, engine.Superseded(err)
+	if s.superseded {
+		return s, err // the log is no longer this run's concern
+	}
 	if s.Log.Holder == "" {
 		// A run that ended early has not looked, and an earlier one may have left a slot.
 		ask, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
@@ -89,6 +96,15 @@ func retries(asked *int, once bool) int {
 const maxSummaryRows = 40
 
 func (s summary) text() string {
+	if s.superseded {
+		return fmt.Sprintf("%s: this run applied %s in %s.\n", s.Pipeline, plural(total(s.Report).Changes, "change"), span(s.Seconds))
+	}
+	s.Tables = slices.Clone(s.Tables)
+	for i, t := range s.Tables {
+		if s.caughtUp && t.State == engine.Paused {
+			s.Tables[i].State = "up-to-date"
+		}
+	}
 	var out strings.Builder
 	if len(s.Tables) > 0 {
 		if len(s.Tables) <= maxSummaryRows {

@@ -2,6 +2,8 @@ package cli
 
 import (
 	"fmt"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -24,9 +26,19 @@ func harmless(text string) string {
 	return out.String()
 }
 
+// blobWrapper is what package blob puts before a store's own error.
+var blobWrapper = regexp.MustCompile(`blob (\(key "(\\.|[^"\\])*"\) )?\(code=\w+\): `)
+
+// plain takes the libraries' noise out of an error. A driver lists each attempt
+// to connect on a line of its own, and those with and without TLS often fail alike.
+func plain(text string) string {
+	lines := strings.Split(blobWrapper.ReplaceAllString(text, ""), "\n\t")
+	return strings.Join(slices.Compact(lines), " ")
+}
+
 // withFix adds a fix on lines of its own. It keeps the fix's line breaks, which part its statements.
 func withFix(text, fix string) string {
-	text = harmless(strings.ReplaceAll(text, "\n\t", " "))
+	text = harmless(plain(text))
 	indent := "\n  fix: "
 	for line := range strings.Lines(fix) {
 		text += indent + harmless(strings.TrimSuffix(line, "\n"))

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
+	"github.com/tailrace/tailrace/internal/connector"
 )
 
 // setback counts failures in a row.
@@ -97,6 +98,8 @@ func (p *Pipeline) releaseLocked(err error, lanes ...*lane) {
 	}
 	switch {
 	case errors.Is(err, errLookAgain), p.ctx.Err() != nil:
+	case len(retrying) == 1 && retrying[0].failures == 1 && errors.Is(err, connector.ErrConflict):
+		retrying[0].branch.log.Info("another writer has committed to the table; reading it again", retrying[0].attr())
 	case len(retrying) == 1:
 		logFault(retrying[0].branch.log, slog.LevelWarn, "failed; trying again", err, retrying[0].attr())
 	case len(retrying) > 1:

@@ -22,7 +22,7 @@ import (
 
 // Kind is the SQLite connector.
 var Kind = connector.Kind{
-	Name:      "SQLite",
+	Name:      "sqlite",
 	Schemes:   []string{"sqlite"},
 	Abilities: "source: load, and follow by triggers. target: tables, in whole transactions",
 	TestedOn:  "SQLite 3.40 and 3.54",

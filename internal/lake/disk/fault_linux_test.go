@@ -11,6 +11,7 @@ import (
 	"gocloud.dev/blob"
 	"golang.org/x/sys/unix"
 
+	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/lake/disk"
 )
 
@@ -24,6 +25,9 @@ func TestFailedWriteKeepsItsCauseAndLeavesNothing(t *testing.T) {
 	check(syscall.Setrlimit(syscall.RLIMIT_FSIZE, &limit))
 	if closed := w.Close(); !errors.Is(written, syscall.EFBIG) || !errors.Is(closed, syscall.EFBIG) {
 		t.Errorf("Write: %v; Close: %v", written, closed)
+	}
+	if change.FixOf(written) == "" || change.ClassOf(written) != change.Passing {
+		t.Errorf("%v has no fix, or does not pass", written)
 	}
 	if keys := list(t, b, 5, nil); keys != nil {
 		t.Errorf("left %v", keys)

@@ -8,8 +8,11 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"syscall"
 
 	"gocloud.dev/blob/driver"
+
+	"github.com/tailrace/tailrace/internal/change"
 )
 
 // TempPrefix starts the name of a file that is being written, or whose writer
@@ -39,12 +42,12 @@ func (b *bucket) NewTypedWriter(ctx context.Context, key, _ string, opts *driver
 	err = makeDir(dir)
 	b.making.Unlock()
 	if err != nil {
-		return nil, err
+		return nil, explain(err)
 	}
 	// The name holds no part of the key, which a reader might take for a log version.
 	temp, err := os.OpenFile(filepath.Join(dir, TempPrefix+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
-		return nil, err
+		return nil, explain(err)
 	}
 	return &writer{ctx: ctx, temp: temp, path: path, ifNotExist: opts.IfNotExist}, nil
 }
@@ -61,7 +64,15 @@ func (w *writer) Write(p []byte) (n int, err error) {
 		startWriteBack(w.temp, w.started, w.size-w.started)
 		w.started = w.size
 	}
-	return n, w.err
+	return n, explain(w.err)
+}
+
+// explain says what to do about a full disk. The fault passes, since room may be made.
+func explain(err error) error {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) || errors.Is(err, syscall.EFBIG) {
+		return &change.Fault{Class: change.Passing, Err: err, Fix: "make room on that disk, or raise this user's limit; the source keeps the changes meanwhile"}
+	}
+	return err
 }
 
 // Close gives the file its name, unless a Write failed or the context has ended.
@@ -74,7 +85,7 @@ func (w *writer) Close() error {
 		_ = os.Remove(w.temp.Name()) // one that stays is only litter
 	}
 	if err != nil {
-		return err
+		return explain(err)
 	}
 	return syncDir(filepath.Dir(w.path))
 }
