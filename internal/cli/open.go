@@ -3,9 +3,11 @@ package cli
 import (
 	"context"
 	"errors"
+	"net/url"
 	"os"
 	"path/filepath"
 	"runtime"
+	"strings"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -67,6 +69,7 @@ func (a *app) open(ctx context.Context, d *definition) (*pipeline, error) {
 		address := d.addresses[1+i]
 		settings := func(name change.Name) spec.Apply { return p.rules.Apply(t, name) }
 		config := configure(t.Endpoint, address, a.memory/4/int64(len(d.Targets)))
+		config.Database = databaseOf(d.addresses[0])
 		config.ChangeFeed = func(name change.Name) bool { return settings(name).ChangeFeed }
 		target, err := d.kinds[1+i].OpenTarget(ctx, config)
 		if err != nil {
@@ -85,6 +88,14 @@ func (a *app) open(ctx context.Context, d *definition) (*pipeline, error) {
 		d.unmet("apply modes", func(r spec.ApplyRule) spec.Place { return r.ModeAt }, func(i int) bool { return !rowless[i] }),
 		d.unmet("change feed", func(r spec.ApplyRule) spec.Place { return r.FeedAt }, func(i int) bool { return d.kinds[1+i].HasChangeFeed }),
 	)...)
+}
+
+// databaseOf returns the last part of a source's address.
+func databaseOf(address string) string {
+	if u, err := url.Parse(address); err == nil && u.Host != "" {
+		return strings.TrimPrefix(u.Path, "/")
+	}
+	return filepath.Base(address)
 }
 
 // unmet refuses a setting that would have no effect: one of a target that lacks

@@ -17,6 +17,8 @@ type Config struct {
 	Settings map[string]string
 	// Pipeline is the pipeline's name: letters, digits, '_' and '-', at most 48.
 	Pipeline string
+	// Database is the name of the source's database or file, for a target that labels its records.
+	Database string
 	// ChangeFeed reports whether the user wants a table's change feed. It may be nil.
 	ChangeFeed func(change.Name) bool
 	// Cache is a folder for files that may vanish at any time.

@@ -87,8 +87,9 @@ func (r *reader) endpoint(o *object, role Role, systems Systems) (e Endpoint) {
 			if _, twice := e.Settings[key]; twice {
 				return "", wrong("%s is set both here and in the URL", key).WithFix("keep one of them")
 			}
+			text, err := anchorSetting(key, text, filepath.Dir(r.file))
 			e.Settings[key], e.settingAt[key] = text, r.at(n)
-			return text, nil
+			return text, err
 		})
 	}
 	o.done()

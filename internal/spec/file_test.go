@@ -21,6 +21,8 @@ func systems(url string, role Role) ([]string, error) {
 		return []string{"slot"}, nil
 	case "delta target":
 		return []string{"deletes", "retention"}, nil
+	case "kafka target":
+		return []string{"ssl.ca.location", "ssl.key.location", "ssl.certificate.location", "topic"}, nil
 	}
 	return nil, wrong("no connector takes this URL")
 }
@@ -272,4 +274,15 @@ func FuzzPattern(f *testing.F) {
 			t.Fatalf("the pattern for %q names %q: %v", name, got, err)
 		}
 	})
+}
+
+func TestFilesInSettingsStartAtTheFilesFolder(t *testing.T) {
+	p, err := parse(`{source: {url: "sqlite:a"}, targets: [{url: "kafka://b?ssl.ca.location=ca.pem", ssl.key.location: tls/key.pem, ssl.certificate.location: /c.pem, topic: t}]}`)
+	if err != nil {
+		t.Fatal(err)
+	}
+	want := map[string]string{"ssl.ca.location": "/etc/ca.pem", "ssl.key.location": "/etc/tls/key.pem", "ssl.certificate.location": "/c.pem", "topic": "t"}
+	if diff := cmp.Diff(want, p.Targets[0].Settings); diff != "" {
+		t.Error(diff)
+	}
 }

@@ -64,7 +64,9 @@ func ParseEndpoint(text, dir string, role Role, systems Systems) (Endpoint, erro
 		if _, twice := e.Settings[key]; twice || bad != nil || value == "" {
 			err = wrong("the URL does not give %s one value", key).WithFix("write %s=VALUE once, with %% as %%25", key)
 		}
-		e.Settings[key] = value
+		if err == nil {
+			e.Settings[key], err = anchorSetting(key, value, dir)
+		}
 		return ""
 	})
 	if err == nil {
@@ -100,6 +102,26 @@ func absolute(text, dir string) (string, error) {
 	if path == "" || path[0] == ':' || serverPrefix.MatchString(text) || filepath.IsAbs(path) {
 		return text, nil
 	}
+	path, err := anchor(path, dir)
+	if err != nil {
+		return "", err
+	}
+	if strings.Contains(path, "?") {
+		return "", wrong("the path leads through a folder with ? in its name").WithFix("rename the folder, or name it by a symbolic link")
+	}
+	return scheme + ":" + path + text[len(base):], nil
+}
+
+// anchorSetting anchors the value of a setting that names a file, as Kafka's ssl.ca.location does.
+func anchorSetting(key, value, dir string) (string, error) {
+	if !strings.HasSuffix(key, ".location") || value == "" || filepath.IsAbs(value) {
+		return value, nil
+	}
+	return anchor(value, dir)
+}
+
+// anchor makes a relative path absolute.
+func anchor(path, dir string) (string, error) {
 	var err error
 	// No shell expands the ~ in delta:~/lake.
 	if below, ok := strings.CutPrefix(path, "~/"); ok {
@@ -110,12 +132,9 @@ func absolute(text, dir string) (string, error) {
 		path, err = filepath.Abs(filepath.Join(dir, path))
 	}
 	if err != nil {
-		return "", wrong("finding the URL's folder: %w", err).WithFix("write an absolute path")
+		return "", wrong("finding the path's folder: %w", err).WithFix("write an absolute path")
 	}
-	if strings.Contains(path, "?") {
-		return "", wrong("the path leads through a folder with ? in its name").WithFix("rename the folder, or name it by a symbolic link")
-	}
-	return scheme + ":" + path + text[len(base):], nil
+	return path, nil
 }
 
 // WithoutSecrets returns the endpoint as one URL, settings included, in which

@@ -58,6 +58,7 @@ func (t *target) newOutlet(ctx context.Context, s *change.Schema, state *tableSt
 		return nil, errNeedsKey(s, state.Topic)
 	}
 	plan := event.NewPlan(t.layout, t.prefix, s)
+	plan.Database = t.config.Database
 	options := event.Options{Name: t.nameOf(s.Name), Tombstones: t.tombstones, KeyedTruncates: config.compacted}
 	if t.registry != nil {
 		key, value := plan.AvroSchemas()

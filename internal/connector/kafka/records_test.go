@@ -42,7 +42,7 @@ func TestEnvelope(t *testing.T) {
 	}
 
 	source := func(snapshot bool) string {
-		return fmt.Sprintf(`"source":{"version":"tailrace","connector":"postgresql","name":"test","ts_ms":1700000000123,"snapshot":"%t","db":"",`+
+		return fmt.Sprintf(`"source":{"version":"tailrace","connector":"postgresql","name":"test","ts_ms":1700000000123,"snapshot":"%t","db":"shop",`+
 			`"sequence":"[null,\"4294967551\"]","ts_us":1700000000123456,"ts_ns":1700000000123456000,"schema":"main","table":"pets",`+
 			`"txId":42,"lsn":4294967551,"xmin":null},"transaction":null`, snapshot)
 	}

@@ -55,7 +55,7 @@ func (b *broker) config(pipeline string, more ...options) connector.Config {
 		maps.Copy(settings, m)
 	}
 	return connector.Config{
-		URL: "kafka://" + b.address(), Settings: settings, Pipeline: pipeline, Cache: b.cache, Memory: b.memory, Log: slog.New(slog.DiscardHandler),
+		URL: "kafka://" + b.address(), Settings: settings, Pipeline: pipeline, Database: "shop", Cache: b.cache, Memory: b.memory, Log: slog.New(slog.DiscardHandler),
 	}
 }
 

@@ -40,6 +40,8 @@ type Plan struct {
 	Schema  *change.Schema
 	prefix  string
 	columns []column
+	// Database is the source's, for the envelope. It is set before the plan is shared.
+	Database string
 }
 
 type column struct {

@@ -48,7 +48,7 @@ func (e *Encoder) sourceBlock(txn change.Txn) {
 	w.syntax(`,"snapshot":`)
 	w.present(true)
 	w.string(strconv.FormatBool(e.load != ""))
-	text(`,"db":`, "")
+	text(`,"db":`, e.Database)
 	lsn, hasLSN := parseLSN(txn.At.At)
 	if w.syntax(`,"sequence":`); w.present(hasLSN) {
 		w.scratch = append(strconv.AppendInt(append(w.scratch[:0], `[null,"`...), lsn, 10), `"]`...)
