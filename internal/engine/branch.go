@@ -63,11 +63,15 @@ func (b *branch) tend(c *catalog) {
 	case err == nil:
 		b.setback, b.confirmed = setback{}, true
 	case p.ctx.Err() != nil:
-	case refused && !isPassing(err), errors.Is(err, errSuperseded):
+	case refused && isPassing(err) && b.setback.note(p.cfg.Retries):
+		b.setback.since = time.Now() // the target is not what is stuck
+		logFault(b.log, slog.LevelWarn, "the source failed; trying again", err)
+	case refused, errors.Is(err, errSuperseded):
 		p.fail(err)
-	case change.ClassOf(err) == change.Passing && b.setback.note(p.cfg.Retries):
+	case isPassing(err) && b.setback.note(p.cfg.Retries):
 		logFault(b.log, slog.LevelWarn, "the target failed; trying again", err)
 	default:
+		b.track(c) // so that the report shows its tables, even if it has never answered
 		if b.dead = err; len(p.branches) > 1 {
 			b.dead = fmt.Errorf("%s: %w", b.Address, err)
 			logFault(b.log, slog.LevelError, "target stopped", err)

@@ -162,6 +162,15 @@ func TestRetriesRunOut(t *testing.T) {
 			})
 		})
 	}
+	t.Run("one target of two", func(t *testing.T) {
+		direct(t, 2, func(f fixture) {
+			f.stores[1].down = true
+			pr := f.runOnce()
+			f.expectFault(pr.err, change.Passing, "target1: "+errDown.Error())
+			f.expectStates(pr.pipeline.Report(), engine.Paused, engine.Paused, engine.Stopped, engine.Stopped)
+			f.expectExact("a", "b")
+		})
+	})
 	t.Run("table", func(t *testing.T) {
 		direct(t, 1, func(f fixture) {
 			f.stores[0].broken, f.stores[0].fault = "a", errReset

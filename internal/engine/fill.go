@@ -150,7 +150,7 @@ func (f *fill) finish() error {
 	step := l.next()
 	next := step.Next
 	f.p.mu.Lock()
-	next.Generation = max(next.Generation+1, l.resync)
+	next.Generation = max(next.Generation+1, l.generation+1, l.resync)
 	f.p.mu.Unlock()
 	next.Schema, next.Position, next.AsOf, next.Digest, next.Load, next.Partial = schema, f.snapshot.Cut(), f.asOf, f.digest, nil, false
 	err := f.commit(step, len(f.load.Staged), func(txn connector.Txn) error {

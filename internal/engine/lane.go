@@ -48,8 +48,8 @@ type lane struct {
 	version  connector.Version
 	position change.Position
 	asOf     time.Time
-	// commits is the highest count seen, from which even a restored table counts on.
-	commits int64
+	// commits and generation are the highest seen, from which even a restored table counts on.
+	commits, generation int64
 	// reload says why the table needs a load that starts from nothing.
 	reload string
 	// resync is the generation that the user has asked for.
@@ -66,18 +66,20 @@ type lane struct {
 
 func (l *lane) attr() slog.Attr { return slog.String("table", l.name.String()) }
 
+const restoredReason = "the target's table was deleted, or restored to an earlier state"
+
 // observe takes in what the target holds. What was known of another version is void.
 func (l *lane) observe(c connector.Copy) {
 	var checkpoint connector.Checkpoint
 	if l.copy = c; c.Checkpoint != nil {
 		checkpoint = *c.Checkpoint
 	}
-	l.commits = max(l.commits, l.version.Commits)
+	l.commits, l.generation = max(l.commits, l.version.Commits), max(l.generation, l.version.Generation)
 	if checkpoint.Version != l.version {
 		restored := checkpoint.Commits < l.version.Commits
 		l.version, l.position, l.asOf, l.reload = checkpoint.Version, change.Position{}, time.Time{}, ""
 		if restored {
-			l.reload = "the target's table was deleted, or restored to an earlier state"
+			l.reload = restoredReason
 		}
 	}
 	if l.reload == "" {
