@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/tailrace/tailrace/internal/lab"
@@ -96,6 +97,7 @@ func TestServerRestartedThenRestored(t *testing.T) {
 	requireMentions(t, run.exits(1).log(), "restored", "tailrace remove")
 	requireMentions(t, m.start("--once").exits(1).log(), "restored", "tailrace remove")
 	requireMentions(t, m.do(1, "check").output(), "restored")
+	requireMentions(t, m.do(1, "status").output(), "restored", "2 tables stopped")
 	if m.commits("lake/public/a") != commits {
 		t.Fatal("the other history reached the copy")
 	}
@@ -144,4 +146,19 @@ func TestHalfOpenConnections(t *testing.T) {
 	run.stop()
 	m.requireExact("a")
 	m.requireNoReload()
+}
+
+func TestStoppedServerIsReportedOnce(t *testing.T) {
+	t.Parallel()
+	pg := lab.StartPostgres(t, newestVersion)
+	m := newMirror(t, pg, twoTables)
+	m.useFile(`{source: {url: %q}, targets: [{url: "delta:lake"}], retry: 0}`)
+	pg.Stop(t)
+	defer pg.Start(t)
+	for _, command := range []string{"check", "status", "run"} {
+		p := m.do(1, command)
+		if text := p.output() + p.log(); strings.Count(text, "connection refused") != 1 {
+			t.Errorf("%s prints:\n%s", command, text)
+		}
+	}
 }

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"strings"
 	"syscall"
 	"testing"
 )
@@ -46,6 +47,9 @@ func TestSecondRunTakesOver(t *testing.T) {
 		m.sql("DELETE FROM a WHERE id = 1")
 		m.once()
 		requireMentions(t, first.exits(1).log(), "taken over")
+		if summary := first.output(); strings.Contains(summary, "remove") || strings.Contains(summary, "grows") {
+			t.Fatalf("the summary speaks of a log that another run reads:\n%s", summary)
+		}
 		m.requireExact("a")
 		m.requireNoReload()
 	})
