@@ -50,3 +50,9 @@ type Mapper interface {
 type Chooser interface {
 	ChooseTypes(s *change.Schema) *change.Schema
 }
+
+// Awaiter is a Source that can wait for logged transactions to show in its
+// tables, which is far cheaper than a snapshot with a cut.
+type Awaiter interface {
+	AwaitVisible(ctx context.Context, origins []change.Origin) error
+}

@@ -128,7 +128,9 @@ func (c *committer) commit(position change.Position, asOf time.Time) {
 		c.dropAll(err)
 		return
 	} else {
+		started := time.Now()
 		errs := c.txn.Commit(c.ctx, steps)
+		c.commitTook.Store(int64(time.Since(started)))
 		c.txn = nil
 		c.settle(seats, steps, errs)
 	}

@@ -72,6 +72,8 @@ func (p *Pipeline) decide(ctx context.Context, c *catalog, l *lane) (route, erro
 	}
 	if reloaded && !resyncing && l.keepsPast() && checkpoint != nil && !checkpoint.Position.IsZero() {
 		return 0, l.needsResync(cmp.Or(table.Why, "it is to be loaded, and not to follow the log"))
+	} else if reloaded && !resyncing && l.keepsPast() && (l.reload == restoredReason || l.copy.Damage != "") {
+		return 0, l.needsResync(cmp.Or(l.copy.Damage, l.reload))
 	} else if reloaded {
 		return toReload, nil
 	}

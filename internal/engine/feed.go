@@ -44,7 +44,9 @@ type feed struct {
 	seated atomic.Int32
 	// evicted is set if the reader has gone on without this feed.
 	evicted atomic.Bool
-	done    chan struct{}
+	// commitTook is the duration of the last commit.
+	commitTook atomic.Int64
+	done       chan struct{}
 	// kept is set by the committer before done is closed.
 	kept []*lane
 
@@ -89,7 +91,9 @@ func (f *feed) due(now time.Time, idle bool) bool {
 	if f.since.IsZero() {
 		return now.Sub(f.markedAt) >= time.Second // a mark with no changes only moves positions
 	}
-	return now.Sub(f.committedAt) >= f.branch.Interval && (idle || now.Sub(f.since) >= max(f.branch.Interval, 100*time.Millisecond))
+	// In a backlog, dear commits are spaced out, so that most of the time goes to rows.
+	busyFor := max(f.branch.Interval, 100*time.Millisecond, min(4*time.Duration(f.commitTook.Load()), 10*time.Second))
+	return now.Sub(f.committedAt) >= f.branch.Interval && (idle || now.Sub(f.since) >= busyFor)
 }
 
 var errTooSlow = fmt.Errorf("the target is not keeping up with the others: %w", errLookAgain)

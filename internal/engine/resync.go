@@ -47,8 +47,8 @@ func requestResync(ctx context.Context, target connector.Target, want func(chang
 				if isPassing(err) {
 					return nil, err
 				}
-				if generations[e.Name], fresh = e.Generation, false; c.Checkpoint != nil {
-					generations[e.Name] = max(e.Generation, c.Checkpoint.Generation)
+				if generations[e.Name], fresh = max(e.Generation, e.Resync), false; c.Checkpoint != nil {
+					generations[e.Name] = max(generations[e.Name], c.Checkpoint.Generation)
 				}
 			}
 			r.Tables[i].Resync, names = generations[e.Name]+1, append(names, e.Name)

@@ -20,7 +20,7 @@ func (c *committer) writeWhole(l *lane, b *change.Batch) error {
 	}
 	f := &filler{in: b, out: change.NewBatch(b.Schema), found: change.NewBatch(b.Schema), write: write, dropLost: l.mirrors()}
 	f.trace()
-	snapshot := &lazySnapshot{c: c, b: b, covering: l.partial()}
+	snapshot := &lazySnapshot{c: c, b: b}
 	defer snapshot.close()
 	for from := 0; from < b.Len(); {
 		keys, to := f.nextKeys(from)
@@ -110,25 +110,19 @@ func (f *filler) nextKeys(from int) (keys *change.Batch, to int) {
 	return keys, to
 }
 
-// read looks keys up. A row that is missing may only be too new for a plain snapshot to see.
 func (f *filler) read(keys *change.Batch, snapshot *lazySnapshot) error {
-	for keys.Len() > 0 {
-		f.found.Reshape(f.in.Schema)
-		f.foundAt = map[string]int{}
-		err := snapshot.lookup(keys, func(b *change.Batch) error {
-			for row := range b.Len() {
-				f.foundAt[identity(b, row)] = f.found.Len() + row
-			}
-			f.found.AppendRange(b, 0, b.Len())
-			return nil
-		})
-		if err != nil || len(f.foundAt) >= keys.Len() || snapshot.covering {
-			return err
-		}
-		snapshot.close()
-		snapshot.covering = true
+	if keys.Len() == 0 {
+		return nil
 	}
-	return nil
+	f.found.Reshape(f.in.Schema)
+	f.foundAt = map[string]int{}
+	return snapshot.lookup(keys, func(b *change.Batch) error {
+		for row := range b.Len() {
+			f.foundAt[identity(b, row)] = f.found.Len() + row
+		}
+		f.found.AppendRange(b, 0, b.Len())
+		return nil
+	})
 }
 
 func (f *filler) emit(from, to int) error {
@@ -173,30 +167,32 @@ func (f *filler) flush() error {
 	return f.write(f.out)
 }
 
-// lazySnapshot is opened by the first lookup for a batch.
+// lazySnapshot is opened by the first lookup for a batch, and shows all of its transactions.
 type lazySnapshot struct {
-	c *committer
-	b *change.Batch
-	// covering is set if it must be proven to show the batch's transactions, which costs a cut.
-	covering bool
+	c        *committer
+	b        *change.Batch
 	snapshot connector.Snapshot
 }
 
-func (s *lazySnapshot) lookup(keys *change.Batch, emit connector.Emit) (err error) {
+func (s *lazySnapshot) open() (connector.Snapshot, error) {
+	p, ctx, names := s.c.p, s.c.ctx, []change.Name{s.b.Schema.Name}
+	awaiter, ok := p.cfg.Source.(connector.Awaiter)
+	if !ok {
+		return p.snapshotCovering(ctx, names, s.b.Origins[len(s.b.Origins)-1].At)
+	} else if err := awaiter.AwaitVisible(ctx, s.b.Origins); err != nil {
+		return nil, err
+	}
+	return p.cfg.Source.Snapshot(ctx, names, false)
+}
+
+func (s *lazySnapshot) lookup(keys *change.Batch, emit connector.Emit) error {
 	if s.snapshot == nil {
-		// What a transaction left unchanged was visible before it, unless it
-		// had moved the row, or wrote the value itself in an earlier batch.
-		s.covering = s.covering || s.b.Origins[0].Ordinal > 0 || slices.Contains(s.b.Ops, change.Before)
-		p, names := s.c.p, []change.Name{s.b.Schema.Name}
-		if s.covering {
-			s.snapshot, err = p.snapshotCovering(s.c.ctx, names, s.b.Origins[len(s.b.Origins)-1].At)
-		} else {
-			s.snapshot, err = p.cfg.Source.Snapshot(s.c.ctx, names, false)
-		}
+		snapshot, err := s.open()
 		if err != nil {
-			s.snapshot = nil
 			return err
-		} else if now := s.snapshot.Tables(); len(now) == 0 || now[0].ID != s.b.Schema.ID {
+		}
+		s.snapshot = snapshot
+		if now := snapshot.Tables(); len(now) == 0 || now[0].ID != s.b.Schema.ID {
 			return errLookAgain
 		}
 	}
@@ -206,6 +202,5 @@ func (s *lazySnapshot) lookup(keys *change.Batch, emit connector.Emit) (err erro
 func (s *lazySnapshot) close() {
 	if s.snapshot != nil {
 		_ = s.snapshot.Close() // it has only been read
-		s.snapshot = nil
 	}
 }

@@ -33,13 +33,19 @@ func (t *table) commit(ctx context.Context, step connector.Step) error {
 		next.Mapped, next.Damage = next.Mapped+t.state.Mapped, t.state.Damage
 	}
 	// Another engine's commit that touched no file, such as a vacuum's, is no obstacle.
-	for err = t.publish(ctx, c, next); errors.Is(err, connector.ErrConflict); err = t.publish(ctx, c, next) {
+	err = t.publish(ctx, c, next)
+	for tries := 0; errors.Is(err, connector.ErrConflict); tries++ {
+		if tries == 10 {
+			return change.Faultf(change.StopTable, "the log of %s takes no commit, and shows none that is in the way", t.store.dir).
+				WithFix("if part of the table's folder was deleted, delete the rest, and it is loaded again")
+		}
 		if err := errors.Join(t.refresh(ctx), w.usable(), ctx.Err()); err != nil {
 			return err
 		}
 		if t.state.Damage != next.Damage && !w.replaced {
 			return change.Faultf(change.Reload, "%s", t.state.Damage)
 		}
+		err = t.publish(ctx, c, next)
 	}
 	w.written = nil // even after an error, the commit may have landed
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/RoaringBitmap/roaring/v2"
 
+	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/lake/datafile"
 )
 
@@ -26,7 +27,7 @@ func (t *table) upkeep(ctx context.Context) {
 		}
 	}
 	t.warn("upkeep", t.tidy(ctx))
-	if t.compaction == nil && t.known && t.state.Damage == "" && !t.lake.closing.Load() {
+	if t.compaction == nil && t.known && t.state.Checkpoint != nil && t.state.Damage == "" && !t.lake.closing.Load() {
 		t.warn("compaction", t.startCompaction(ctx))
 	}
 }
@@ -51,13 +52,25 @@ func (t *table) startCompaction(ctx context.Context) error {
 		defer t.Unlock()
 		c.to, c.done = to, true
 		if err != nil {
-			t.warn("compaction", err)
 			t.compaction = nil
+			t.noteFailedRead(from, err)
 		} else if t.work == nil {
 			t.upkeep(ctx)
 		}
 	})
 	return nil
+}
+
+// noteFailedRead marks the table as damaged if a file that it still has is gone or unreadable.
+func (t *table) noteFailedRead(from []part, err error) {
+	left := func(p part) bool {
+		return !slices.ContainsFunc(t.log.Files(), func(f File) bool { return f.Path == p.Path })
+	}
+	if change.ClassOf(err) != change.Reload {
+		t.warn("compaction", err)
+	} else if !slices.ContainsFunc(from, left) {
+		t.state.Damage = err.Error()
+	}
 }
 
 // commitCompaction swaps the files, and carries over the rows that were deleted meanwhile.

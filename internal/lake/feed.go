@@ -57,7 +57,10 @@ func (w *work) describeChanges(ctx context.Context, c *Commit) error {
 	wide.Columns = append(slices.Clone(wide.Columns), change.Column{Name: feedColumns[0], Type: change.Type{Kind: change.String}})
 	f := &feed{work: w, out: &stager{store: w.store, schema: &wide, folder: FeedFolder}, updated: places{}}
 	defer func() { c.Changes, w.written = f.out.Files, append(w.written, paths(f.out.Files)...) }()
-	if err := f.oldRows(ctx); err != nil {
+	if err := f.oldRows(ctx); w.replaced && change.ClassOf(err) == change.Reload {
+		f.out.Abort() // this is the reload that mends the lost file
+		return nil
+	} else if err != nil {
 		return err
 	} else if err := f.newRows(ctx); err != nil {
 		return err

@@ -4,9 +4,12 @@ import (
 	"bytes"
 	"context"
 	"maps"
+	"runtime"
 	"slices"
+	"sync"
 
 	"github.com/RoaringBitmap/roaring/v2"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -37,13 +40,27 @@ func (x *txn) Find(ctx context.Context, keys *change.Batch, emit connector.Emit)
 		files = w.store
 		return err
 	})
-	// Finished files do not change, so emit is free to write meanwhile.
-	for f, rows := range wanted {
-		if err == nil {
-			err = files.pick(ctx, keys.Schema, f, rows, keys.Schema.All(), emit)
-		}
+	if err != nil {
+		return err
 	}
-	return err
+	// Finished files do not change, so emit is free to write meanwhile. Most of
+	// the work is decoding pages, which several files do at once.
+	var turn sync.Mutex
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(min(4, runtime.GOMAXPROCS(0)))
+	for f, rows := range wanted {
+		group.Go(func() error {
+			return files.pick(ctx, keys.Schema, f, rows, keys.Schema.All(), func(b *change.Batch) error {
+				turn.Lock()
+				defer turn.Unlock()
+				if ctx.Err() != nil {
+					return ctx.Err()
+				}
+				return emit(b)
+			})
+		})
+	}
+	return group.Wait()
 }
 
 // Scan implements connector.Finder.

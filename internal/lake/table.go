@@ -211,7 +211,7 @@ func liveRows(files []File) int64 {
 
 // tidy spares the files of a load, which may have been paused for longer than the retention.
 func (t *table) tidy(ctx context.Context) error {
-	if !t.known {
+	if !t.known || t.state.Checkpoint == nil {
 		return nil
 	}
 	var keep []string

@@ -321,13 +321,11 @@ func TestLoadsAreNotResumed(t *testing.T) {
 	r := pets(t, spec.SoftDelete)
 	b := r.batch(ins(1, "a"))
 	b.Origins = []change.Origin{r.origin(0, 1)}
-	step := r.Step(r.s)
-	step.Next.Load = &connector.Load{Schema: r.s, Staged: r.Stage(b)}
-	r.Must(r.Begin().Commit(t.Context(), []connector.Step{step})...)
-	if r.restart(); r.Inspect(r.s).Checkpoint.Load != nil {
-		t.Fatal("the checkpoint offers a load to resume")
+	staged := r.Stage(b)
+	if r.restart(); r.Target.(connector.Journal).Mirrors(r.s.Name) {
+		t.Fatal("the engine would resume this table's load")
 	}
-	r.expectFault(r.Begin().Replace(t.Context(), r.s, step.Next.Load.Staged), change.Reload, "interrupted")
+	r.expectFault(r.Begin().Replace(t.Context(), r.s, staged), change.Reload, "interrupted")
 }
 
 // One table's failure, met while another is written or at the commit, stops that table alone.

@@ -80,9 +80,7 @@ func (l *layout) sound() bool {
 
 // encode makes c a physical checkpoint.
 func (s state) encode(c *connector.Checkpoint) (err error) {
-	// Where the engine finds no load under way, it resumes none. A resumed load
-	// is mended by deletes and inserts, which a mode would record as changes.
-	c.Schema, c.Mode, c.Load = s.physical, s.String(), nil
+	c.Schema, c.Mode = s.physical, s.String()
 	c.ModeState, err = json.Marshal(stateFile{connector.Format, *s.layout, s.counters})
 	return err
 }

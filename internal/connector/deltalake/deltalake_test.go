@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
 	"github.com/tailrace/tailrace/internal/connector"
@@ -283,6 +284,7 @@ func TestTableThatIsNotOursIsLeftAlone(t *testing.T) {
 func TestLostDataFileAsksForAReload(t *testing.T) {
 	for _, damage := range []func(string) error{os.Remove, func(path string) error { return os.Truncate(path, 20) }} {
 		p := newPlace(t, "")
+		p.feed = true // which must not need the lost rows to commit the reload
 		d, s := p.drive(t), tt.Table("t", 1, tt.Int)
 		row := tt.Append(change.NewBatch(s), change.Insert, 1)
 		d.Load(s, row)
@@ -376,5 +378,31 @@ for sql in "select * from t", "select * from t order by c0":
     got = sorted(pa.table(query.execute(sql).read_all())["c0"].to_pylist())
     assert got == [i for i in range(60000) if i * i % 101 != 5], sql`, p.table(s))
 		})
+	}
+}
+
+func TestHalfDeletedLogStopsTheTable(t *testing.T) {
+	p := newPlace(t, "")
+	d, s := p.drive(t), tt.Table("t", 1, tt.Int)
+	log := filepath.Join(p.table(s), "_delta_log")
+	d.Must(os.MkdirAll(log, 0o700), os.WriteFile(log+"/_last_checkpoint", []byte(`{"version":100,"size":3}`), 0o600))
+	if err := d.Commit(d.Begin(), s); change.ClassOf(err) != change.StopTable {
+		t.Fatalf("got %v, want a StopTable fault", err)
+	}
+}
+
+func TestCompactionNoticesALostFile(t *testing.T) {
+	p := newPlace(t, "")
+	d, s := p.drive(t), tt.Table("t", 0, tt.Int)
+	for i := range 8 {
+		if d.Apply(tt.Append(change.NewBatch(s), change.Insert, i)); i == 0 {
+			files, _ := filepath.Glob(p.table(s) + "/*.parquet")
+			d.Must(os.Remove(files[0]))
+		}
+	}
+	for deadline := time.Now().Add(time.Minute); d.Inspect(s).Damage == ""; time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("the table is not reported as damaged")
+		}
 	}
 }

@@ -84,3 +84,21 @@ func inputText(t change.Type, cell []byte) string {
 	}
 	return fmt.Sprintf("%04d%s%s", year, moment.Format("-01-02 15:04:05.999999"), era)
 }
+
+// AwaitVisible implements connector.Awaiter. A transaction lets go of the lock on
+// its own id only once others see it, which a synchronous standby can delay.
+func (s *source) AwaitVisible(ctx context.Context, origins []change.Origin) error {
+	xids := make([]string, len(origins))
+	for i, o := range origins {
+		xids[i] = o.ID
+	}
+	for wait := time.Millisecond; ; wait = min(2*wait, time.Second) {
+		var hidden bool
+		err := s.askRow(ctx, `SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND transactionid::text = ANY ($1::text[]))`, []any{xids}, &hidden)
+		if err != nil || !hidden {
+			return err
+		} else if err := pause(ctx, wait); err != nil {
+			return err
+		}
+	}
+}

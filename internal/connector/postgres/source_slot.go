@@ -211,7 +211,7 @@ func (s *source) Backlog(ctx context.Context, pos change.Position) (connector.Ba
 		return connector.Backlog{}, err
 	}
 	here, err := s.identify(ctx)
-	backlog := connector.Backlog{Bytes: sl.Retained, Pending: pos.At < here.at.String()}
+	backlog := connector.Backlog{Lost: sl.Lost, Bytes: sl.Retained, Pending: pos.At < here.at.String()}
 	switch name := "replication slot " + s.slot; {
 	case sl.Lost:
 		backlog.Holder = name + ", which has lost its log, so the tables need a reload"

@@ -25,7 +25,7 @@ func newConverter(from parquet.Type, to change.Type) (converter, error) {
 	case isTime && kind == parquet.Int96:
 		return int96Micros, nil
 	case isTime && kind == parquet.Int64:
-		return timestampConverter(from.LogicalType()), nil
+		return timestampConverter(timeUnit(from.LogicalType())), nil
 	case format.Type(kind) != physicalType(to):
 		return nil, fmt.Errorf("it holds %s, and the table's column is %s", from, to)
 	case kind == parquet.Boolean:
@@ -69,13 +69,17 @@ func decimalConverter(kind parquet.Kind, width int) (converter, error) {
 	}
 }
 
-func timestampConverter(logical *format.LogicalType) converter {
-	unit := time.Microsecond
+// timeUnit returns that of a timestamp, and a microsecond for any other type.
+func timeUnit(logical *format.LogicalType) time.Duration {
 	if logical != nil {
 		if t, ok := logical.Value.(*format.TimestampType); ok && t.Unit.Value != nil {
-			unit = t.Unit.Value.Duration()
+			return t.Unit.Value.Duration()
 		}
 	}
+	return time.Microsecond
+}
+
+func timestampConverter(unit time.Duration) converter {
 	up, down := int64(max(1, unit/time.Microsecond)), int64(max(1, time.Microsecond/unit))
 	if down == 1 {
 		return func(dst []byte, v *parquet.Value) []byte {

@@ -19,6 +19,8 @@ type cursor struct {
 	// emptyLevel is the definition level of an empty list.
 	emptyLevel int
 	elem       []byte
+	// verbatim is set if the file's values are cells as they stand.
+	verbatim bool
 
 	chunk      parquet.ColumnChunk
 	pages      parquet.Pages
@@ -29,6 +31,8 @@ type cursor struct {
 	values     parquet.ValueReader
 	buffer     []parquet.Value
 	ready      []parquet.Value
+	// Where a page's values are verbatim, they are read from flat, and not through values.
+	flat flatPage
 }
 
 func newCursor(file *parquet.File, column *parquet.Column, t change.Type) (cursor, error) {
@@ -42,6 +46,7 @@ func newCursor(file *parquet.File, column *parquet.Column, t change.Type) (curso
 	if !c.leaf.Leaf() || c.list != (c.leaf.MaxRepetitionLevel() == 1) {
 		return c, errors.New("it is nested differently from the table's column")
 	}
+	c.verbatim = !c.list && isVerbatim(c.leaf.Type(), t)
 	var err error
 	c.convert, err = newConverter(c.leaf.Type(), t)
 	return c, err
@@ -58,9 +63,13 @@ func (c *cursor) read(dst *change.Vector, row int64, n int) error {
 	if err := c.seek(row); err != nil {
 		return err
 	}
-	for range n {
+	for end := row + int64(n); c.next < end; {
 		if err := c.fill(); err != nil {
 			return fmt.Errorf("reading row %d of column %q: %w", c.next, c.leaf.Path()[0], err)
+		}
+		if c.flat.rows > 0 {
+			c.next += int64(c.flat.take(dst, int(end-c.next)))
+			continue
 		}
 		switch v := &c.ready[0]; {
 		case c.list && v.DefinitionLevel() >= c.emptyLevel:
@@ -102,13 +111,18 @@ func (c *cursor) readList(dst *change.Vector) error {
 
 // fill makes at least one value ready, or returns io.EOF at the row group's end.
 func (c *cursor) fill() error {
-	for len(c.ready) == 0 {
-		if c.page == nil {
+	for len(c.ready) == 0 && c.flat.rows == 0 {
+		if c.values == nil {
+			c.releasePage()
 			page, err := c.pages.ReadPage()
 			if err != nil {
 				return err
 			}
-			c.page, c.values, c.pageEnd = page, page.Values(), c.next+page.NumRows()
+			if c.page, c.pageEnd = page, c.next+page.NumRows(); c.verbatim && page.Dictionary() == nil {
+				c.flat = newFlatPage(page)
+				continue
+			}
+			c.values = page.Values()
 		}
 		n, err := c.values.ReadValues(c.buffer)
 		if c.ready = c.buffer[:n]; n == 0 && errors.Is(err, io.EOF) {
@@ -130,6 +144,10 @@ func (c *cursor) seek(row int64) error {
 	for !c.list && c.page != nil && c.next < row && row < c.pageEnd {
 		if err := c.fill(); err != nil {
 			return err
+		}
+		if c.flat.rows > 0 {
+			c.flat.skip(int(row - c.next))
+			c.next = row
 		}
 		n := min(int(row-c.next), len(c.ready))
 		c.ready, c.next = c.ready[n:], c.next+int64(n)
@@ -165,7 +183,7 @@ func (c *cursor) openGroup(row int64) error {
 
 func (c *cursor) releasePage() {
 	parquet.Release(c.page)
-	c.page, c.ready = nil, nil
+	c.page, c.values, c.ready, c.flat = nil, nil, nil, flatPage{}
 }
 
 func (c *cursor) release() {
