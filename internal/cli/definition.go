@@ -157,7 +157,7 @@ func (a *app) kind(url string, role spec.Role) (connector.Kind, error) {
 	}
 	fault := usage("no connector takes this URL").WithFix("a %s starts with %s (see `tailrace connectors`)", role, schemes)
 	if near := spec.Nearest(scheme+":", able); near >= 0 {
-		fault.WithFix("did you mean %q?", able[near])
+		fault = fault.WithFix("did you mean %q?", able[near])
 	}
 	return connector.Kind{}, fault
 }

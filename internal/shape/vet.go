@@ -43,7 +43,7 @@ func (r *Rules) Misses(all []change.Name, selected []*change.Schema) []Miss {
 			WithFix("correct or remove the pattern; `tailrace init SOURCE TARGET` lists the tables")
 		if len(misses) < maxSuggestions {
 			if near := nearestTable(rule.Match, all); near >= 0 {
-				fault.WithFix("did you mean %q?", spec.PatternFor(all[near]))
+				fault = fault.WithFix("did you mean %q?", spec.PatternFor(all[near]))
 			}
 		}
 		misses = append(misses, Miss{fault, &rule.Match})

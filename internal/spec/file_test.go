@@ -135,7 +135,7 @@ func TestMistakes(t *testing.T) {
 		{least + "  - {url: 'delta:b?deletes=a', deletes: b}\n", ":4: deletes is set both here and in the URL"},
 		{least + "  - url: delta:b?deletes=a&deletes=b\n", ":4: the URL does not give deletes one value"},
 		{least + "load: both\nload: initial\n", `:5: the key "load" is given twice, first at /etc/shop.yaml:4`},
-		{least + "load: inital\n", `:4: unknown load type; did you mean "initial"?`},
+		{least + "load: initiall\n", `:4: unknown load type; did you mean "initial"?`},
 		{least + "load: ${SECRET}\n", ":4: unknown load type; use one of: both,"},
 		{least + "load:\n", ":4: the value is missing"},
 		{least + "load: [both]\n", ":4: expected a single value"},
