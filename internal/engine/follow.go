@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/tailrace/tailrace/internal/change"
@@ -163,6 +164,12 @@ func (p *Pipeline) catchUp(main *reader, lanes []*lane) []*lane {
 			var ok bool
 			if resume, ok = main.pause(p.ctx); !ok {
 				return errCaughtUp
+			}
+			// An open transaction of main's could hold a lock that the side waits for.
+			for _, f := range main.feeds {
+				if slices.ContainsFunc(side.feeds, func(s *feed) bool { return s.branch == f.branch }) {
+					main.mark(f)
+				}
 			}
 			goal = main.through
 		}

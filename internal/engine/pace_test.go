@@ -161,3 +161,21 @@ func (s sideFailing) Stream(ctx context.Context, from change.Position, side bool
 	}
 	return s.Source.Stream(ctx, from, side, sink)
 }
+
+func TestCatchingUpBesideASingleWriter(t *testing.T) {
+	direct(t, 1, func(f fixture) {
+		f.stores[0].serial, f.interval, f.chunkTime = true, 2*time.Second, time.Second
+		f.start()
+		f.expectExact("a", "b")
+		f.write(func(tx *transaction) { tx.rewrite("b") })
+		large := strings.Repeat("x", 300_000) // so that the main reader always has a transaction open
+		for i := range 3000 {
+			f.write(func(tx *transaction) {
+				tx.update("a", 0, 0, bodyColumn, large)
+				tx.update("b", 0, 0, nColumn, strconv.Itoa(i))
+			})
+			time.Sleep(4 * time.Millisecond)
+		}
+		f.expectExact("a", "b")
+	})
+}

@@ -67,7 +67,7 @@ func (w *world) connect() *process {
 		pr.cfg.Source = w.wrapSource(pr.cfg.Source)
 	}
 	for _, s := range w.stores {
-		var t connector.Target = &target{process: pr, store: s, writing: map[change.Name]*txn{}}
+		var t connector.Target = &target{process: pr, store: s, writing: map[change.Name]*txn{}, turn: make(chan struct{}, 1)}
 		if w.wrapTarget != nil {
 			t = w.wrapTarget(t)
 		}

@@ -35,7 +35,7 @@ func randomSettings(r *rand.Rand) settings {
 	}
 	for range pick(r, 1, 1, 2, 3) {
 		sort := r.IntN(6)
-		s.targets = append(s.targets, nature{together: r.IntN(2) == 0, forgetful: sort == 0, journal: sort == 1})
+		s.targets = append(s.targets, nature{together: r.IntN(2) == 0, serial: r.IntN(3) == 0, forgetful: sort == 0, journal: sort == 1})
 	}
 	return s
 }

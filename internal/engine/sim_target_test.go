@@ -114,6 +114,7 @@ type target struct {
 	process *process
 	*store
 	writing map[change.Name]*txn
+	turn    chan struct{}
 	// states is what the tables were doing at the last commit of streamed changes, at statesAt.
 	states   map[string]engine.State
 	statesAt time.Time

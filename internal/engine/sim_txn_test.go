@@ -30,13 +30,17 @@ type work struct {
 }
 
 func (t *target) Begin(ctx context.Context) (connector.Txn, error) {
-	err := t.call(ctx, "Begin", func() error {
-		t.process.open++
-		return nil
-	})
-	if err != nil {
+	if err := t.call(ctx, "Begin", func() error { return nil }); err != nil {
 		return nil, err
 	}
+	if t.serial {
+		select {
+		case t.turn <- struct{}{}:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	t.w.locked(func() { t.process.open++ })
 	return &txn{target: t, works: map[change.Name]*work{}}, nil
 }
 
@@ -159,7 +163,9 @@ func (x *txn) Abandon(name change.Name) {
 func (x *txn) Rollback() {
 	x.w.locked(func() {
 		if !x.ended {
-			x.ended = true
+			if x.ended = true; x.serial {
+				<-x.turn
+			}
 			x.process.open--
 			for name := range x.works {
 				delete(x.writing, name)

@@ -66,6 +66,8 @@ type settings struct {
 // nature is a kind of target.
 type nature struct {
 	together bool
+	// serial allows a run one open transaction at a time, as SQLite does.
+	serial bool
 	// At most one of these is set: it is a connector.Forgetful, or a connector.Journal that keeps the past.
 	forgetful, journal bool
 }

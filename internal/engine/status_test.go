@@ -19,7 +19,7 @@ func TestStatusOfAKilledRun(t *testing.T) {
 			}
 		}
 		status(false, engine.Streaming)
-		pr.kill()
+		f.locked(pr.kill)
 		time.Sleep(3 * time.Minute)
 		status(true, engine.Paused)
 	})
