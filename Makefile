@@ -1,9 +1,10 @@
 LAB := $(shell scripts/install-lab --dir)
 PYTHON_SOURCES = $(shell find bench cmd internal -name '*.py')
 
-# make bench ONLY=Delta/orders SCALE=0.1 LARGE=1
+# make bench ONLY=Delta/orders SCALE=0.1 RUNS=1 LARGE=1
 ONLY ?= .
 SCALE ?= 1
+RUNS ?= 3
 
 # This leaves out a gRPC transport of the GCS SDK that is never used, and is slow to build and to start.
 LEAN = disable_grpc_modules
@@ -31,4 +32,4 @@ lint:
 
 bench:
 	scripts/install-lab pg15 readers peers
-	CI=true go test -tags bench,$(LEAN) -v -count=1 -timeout 0 ./bench -run '$(ONLY)' -scale $(SCALE) $(if $(filter 1,$(LARGE)),-large)
+	CI=true go test -tags bench,$(LEAN) -v -count=1 -timeout 0 ./bench -run '$(ONLY)' -scale $(SCALE) -runs $(RUNS) $(if $(filter 1,$(LARGE)),-large)

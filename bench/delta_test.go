@@ -62,7 +62,7 @@ func loadAndCatchUp(t *testing.T, w workload, g goals) lake {
 	var lakes []lake
 	var limit, peer, ours samples
 	s := newSource(t, w)
-	for i := range repetitions {
+	for i := range *repetitions {
 		lakes = append(lakes, newLake(t, s, fmt.Sprint("lake", i+1)))
 		limit = append(limit, s.copyLimit(t))
 		peer = append(peer, adbcLoad(t, s))

@@ -25,7 +25,7 @@ func TestKafka(t *testing.T) {
 	s := newSource(t, orders)
 	var topics []topic
 	var loads, peer, ours samples
-	for i := range repetitions {
+	for i := range *repetitions {
 		k := newTopic(t, s, fmt.Sprint("kafka", i+1))
 		topics, loads = append(topics, k), append(loads, k.run(t, k.command(t, "--once")))
 		k.requireEvents(t, map[string]int{"r": s.rows}, "true")

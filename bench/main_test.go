@@ -19,12 +19,10 @@ import (
 )
 
 var (
-	scale = flag.Float64("scale", 1, "multiply the size of each workload by this, 0.01 or more")
-	large = flag.Bool("large", false, "also run 30 million rows")
+	scale       = flag.Float64("scale", 1, "multiply the size of each workload by this, 0.01 or more")
+	large       = flag.Bool("large", false, "also run 30 million rows")
+	repetitions = flag.Int("runs", 3, "how often each step runs; the report gives the median")
 )
-
-// repetitions is how often a step runs. The report gives the median.
-const repetitions = 3
 
 var sections []*section
 

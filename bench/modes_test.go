@@ -34,7 +34,7 @@ var applyModes = []applyMode{
 func TestModes(t *testing.T) {
 	s := newSource(t, orders)
 	lakes := map[string][]lake{}
-	for i := range repetitions {
+	for i := range *repetitions {
 		for _, m := range applyModes {
 			l := newLake(t, s, fmt.Sprint(m.name, i+1))
 			s.run(t, l.command(t, "--once", "--tables", "orders", "--mode", m.name))
@@ -44,7 +44,7 @@ func TestModes(t *testing.T) {
 	s.writeBacklog(t)
 	lab.Exec(t, s.url, "CREATE SCHEMA checks; CREATE UNLOGGED TABLE checks.inserted AS SELECT * FROM gen(1, (SELECT max(id) FROM orders))")
 	times := map[string]samples{}
-	for i := range repetitions {
+	for i := range *repetitions {
 		for _, m := range applyModes {
 			l := lakes[m.name][i]
 			t.Logf("running and checking pipeline %s", l.name)

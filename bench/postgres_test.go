@@ -28,7 +28,7 @@ func TestPostgres(t *testing.T) {
 	var copies []pipeline
 	var subscribers []replica
 	var subscription, copydb, ours samples
-	for i := range repetitions {
+	for i := range *repetitions {
 		subscribers = append(subscribers, replica{s, pg.NewDatabase(t)})
 		subscription = append(subscription, subscribers[i].subscribe(t, fmt.Sprint("peer", i)))
 		copydb = append(copydb, replica{s, pg.NewDatabase(t)}.pgcopydb(t))

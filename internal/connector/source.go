@@ -41,6 +41,7 @@ type Source interface {
 	Snapshot(ctx context.Context, tables []change.Name, cut bool) (Snapshot, error)
 	// Stream delivers the transactions after from, in commit order, until ctx
 	// ends or sink fails, and returns that error. A slow sink does not break it.
+	// It fails, and skips nothing, if from is before the retained log.
 	// One stream at a time may have side unset. A side stream runs beside it and
 	// leaves the retained log alone.
 	Stream(ctx context.Context, from change.Position, side bool, sink Sink) error
