@@ -2,6 +2,7 @@ package change
 
 import (
 	"encoding/binary"
+	"slices"
 	"time"
 )
 
@@ -119,6 +120,11 @@ func (b *Batch) AppendDelete(src *Batch, row int) {
 		}
 	}
 	b.Ops = append(b.Ops, Delete)
+}
+
+// AnyUnchanged reports whether any cell of the batch is Unchanged.
+func (b *Batch) AnyUnchanged() bool {
+	return slices.ContainsFunc(b.Columns, func(v Vector) bool { return slices.Contains(v.States, Unchanged) })
 }
 
 // HasUnchanged reports whether any cell of the row is Unchanged.

@@ -15,7 +15,7 @@ const lookupRows = 64
 // source as it is now; the changes that follow in the log leave the same result.
 func (c *committer) writeWhole(l *lane, b *change.Batch) error {
 	write := func(b *change.Batch) error { return ofTarget(c.txn.Write(c.ctx, b)) }
-	if !slices.ContainsFunc(b.Columns, func(v change.Vector) bool { return slices.Contains(v.States, change.Unchanged) }) {
+	if !b.AnyUnchanged() {
 		return write(b)
 	}
 	f := &filler{in: b, out: change.NewBatch(b.Schema), found: change.NewBatch(b.Schema), write: write, dropLost: l.mirrors()}

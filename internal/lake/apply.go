@@ -36,7 +36,7 @@ func (w *work) write(ctx context.Context, b *change.Batch) error {
 		return err
 	}
 	w.startTail()
-	partial := slices.ContainsFunc(b.Columns, func(v change.Vector) bool { return slices.Contains(v.States, change.Unchanged) })
+	partial := b.AnyUnchanged()
 
 	var old keyindex.Place // of the row that the next Update replaces; its File is 0 for none
 	whole := 0             // rows from here on are placed in the tail, and not copied to it yet

@@ -1,8 +1,6 @@
 package relational
 
 import (
-	"slices"
-
 	"github.com/tailrace/tailrace/internal/change"
 )
 
@@ -76,10 +74,9 @@ func (w *window) add(b *change.Batch) error {
 	}
 	first := w.rows.Len()
 	w.rows.Ops = append(w.rows.Ops, b.Ops...)
-	partial := false
+	partial := b.AnyUnchanged()
 	for c := range b.Columns {
 		w.rows.Columns[c].AppendRange(&b.Columns[c], 0, b.Len())
-		partial = partial || slices.Contains(b.Columns[c].States, change.Unchanged)
 	}
 	w.pad()
 	identity, keyed := b.Schema.Identity(), len(b.Schema.Key) > 0

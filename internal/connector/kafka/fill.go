@@ -1,8 +1,6 @@
 package kafka
 
 import (
-	"slices"
-
 	"github.com/tailrace/tailrace/internal/change"
 )
 
@@ -10,7 +8,7 @@ import (
 // gone from the source. Each takes its value from an earlier image in the batch,
 // or else becomes Null and is counted as lost.
 func filled(b *change.Batch) (_ *change.Batch, lost int64) {
-	if !slices.ContainsFunc(b.Columns, func(v change.Vector) bool { return slices.Contains(v.States, change.Unchanged) }) {
+	if !b.AnyUnchanged() {
 		return b, 0
 	}
 	out := change.NewBatch(b.Schema)
